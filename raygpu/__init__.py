@@ -1,0 +1,57 @@
+"""Ray Train, Tune and RLlib runs that compute on the GPUs you asked for, or stop and say why.
+
+Names load on first use, so importing this package loads neither Ray nor torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from raygpu._check.worker import get_device
+    from raygpu._cluster.start import init
+    from raygpu.errors import Finding, GpuCheckError, GpuRequestError, RayGpuError, RayGpuWarning
+    from raygpu.report import GpuReport
+    from raygpu.rllib._algorithm import GpuAlgorithm
+    from raygpu.spec import GpuSpec
+    from raygpu.train._trainer import GpuTrainer
+    from raygpu.tune._tuner import gpu_tuner
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Finding",
+    "GpuAlgorithm",
+    "GpuCheckError",
+    "GpuReport",
+    "GpuRequestError",
+    "GpuSpec",
+    "GpuTrainer",
+    "RayGpuError",
+    "RayGpuWarning",
+    "get_device",
+    "gpu_tuner",
+    "init",
+]
+
+_HOMES = {
+    "GpuAlgorithm": "rllib._algorithm",
+    "GpuReport": "report",
+    "GpuSpec": "spec",
+    "GpuTrainer": "train._trainer",
+    "get_device": "_check.worker",
+    "gpu_tuner": "tune._tuner",
+    "init": "_cluster.start",
+}
+
+if not TYPE_CHECKING:  # a visible __getattr__ would make every misspelt name type-check
+
+    def __getattr__(name: str) -> object:
+        if name in ("train", "tune"):
+            return import_module(f"{__name__}.{name}")
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES.get(name, 'errors')}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

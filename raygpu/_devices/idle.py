@@ -1,0 +1,75 @@
+"""Cards that nobody is computing on, and claims that keep two raygpu jobs from picking the same one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Collection, Sequence
+
+from raygpu._devices.nvml import Card
+from raygpu._devices.sizes import GIB, rough_size
+from raygpu.errors import listed
+
+_LOCK_FOLDER = "/tmp"  # not TMPDIR, which differs between the users and jobs that must see each other's claims
+_UNEXPLAINED_USE = GIB  # the driver itself takes a few hundred MiB
+_DESKTOP = ("Xorg", "Xwayland", "gnome-shell", "gnome-remote", "kwin", "plasmashell")
+
+
+def why_busy(card: Card, own_pids: Collection[int] = ()) -> str | None:
+    """Why a card is not idle; None if it is."""
+    if card.lost:
+        return "it is lost"
+    others = [h for h in card.holders if h.pid not in own_pids and not (h.command or "").startswith(_DESKTOP)]
+    if others:
+        return f"in use by {listed(others, 3)}"
+    # A container may be shown no processes at all.
+    if not card.holders and not card.displays and card.total and card.free is not None:
+        used = card.total - card.free
+        if used > _UNEXPLAINED_USE:
+            return f"{rough_size(used)} is in use by a process that NVML does not list"
+    return None
+
+
+class Claims:
+    """Advisory locks on cards. They end with `release`, or with the process."""
+
+    def __init__(self) -> None:
+        self._files: list[int] = []
+
+    def take(
+        self, cards: Sequence[Card], most: int | None = None, own_pids: Collection[int] = ()
+    ) -> tuple[list[Card], list[str]]:
+        """Claim up to `most` idle cards. Returns them, and the reason for each one that was passed over."""
+        taken: list[Card] = []
+        reasons = []
+        for card in cards:
+            if most is not None and len(taken) >= most:
+                break
+            reason = why_busy(card, own_pids) or (None if self._lock(card) else "claimed by another raygpu job")
+            if reason:
+                reasons.append(f"GPU {card.id}: {reason}")
+            else:
+                taken.append(card)
+        return taken, reasons
+
+    def release(self) -> None:
+        while self._files:
+            os.close(self._files.pop())
+
+    def _lock(self, card: Card) -> bool:
+        import fcntl  # POSIX only
+
+        path = os.path.join(_LOCK_FOLDER, f"raygpu-{str(card.uuid or card.id).replace('/', '-')}.lock")
+        # Creating and opening are separate steps, as Linux refuses O_CREAT on another user's file in /tmp.
+        with contextlib.suppress(FileExistsError):
+            created = os.open(path, os.O_CREAT | os.O_EXCL, 0o444)
+            os.fchmod(created, 0o444)
+            os.close(created)
+        file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(file)
+            return False
+        self._files.append(file)
+        return True

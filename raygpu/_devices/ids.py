@@ -1,0 +1,126 @@
+"""Device ids as people write them, turned into card numbers and UUIDs."""
+
+from __future__ import annotations
+
+import operator
+import re
+import reprlib
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Set
+from itertools import islice
+from typing import Literal, SupportsIndex
+
+MAX_IDS = 1024
+_MAX_TEXT = 100 * MAX_IDS
+
+DeviceId = int | str
+Ids = tuple[DeviceId, ...]
+DeviceIds = Ids | Literal["idle"] | dict[str, Ids]
+
+_NUMBER = re.compile(r"[0-9]{1,9}")
+_RANGE = re.compile(r"([0-9]{1,9})-([0-9]{1,9})")
+_UUID = re.compile(r"(GPU|MIG|MIG-GPU)-([0-9a-f][0-9a-f-]{0,35}(?:/[0-9]+/[0-9]+)?)", re.IGNORECASE)
+_BARE_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+_DASHES = str.maketrans(dict.fromkeys("\u2010\u2011\u2013\u2014\u2212", "-"))
+_TOO_MANY = f"more than {MAX_IDS:,} ids"
+
+
+def parse_device_ids(value: object) -> DeviceIds:
+    """An allow-list: ids, "idle", or a mapping from node to ids. Raises ValueError."""
+    if isinstance(value, str) and value.strip().lower() == "idle":
+        return "idle"
+    if not isinstance(value, Mapping):
+        return parse_ids(value)
+    if not value:
+        raise ValueError("the mapping is empty, so it allows no card")
+    nodes: dict[str, Ids] = {}
+    for node, ids in value.items():
+        if not isinstance(node, str) or not node.strip():
+            raise ValueError(f"{reprlib.repr(node)} is not a host name, IP address or node id")
+        if node.strip() in nodes:
+            raise ValueError(f"node {node.strip()!r} is named twice")
+        try:
+            nodes[node.strip()] = parse_ids(ids)
+        except ValueError as error:
+            raise ValueError(f"for node {node!r}: {error}") from None
+        if sum(map(len, nodes.values())) > MAX_IDS:
+            raise ValueError(_TOO_MANY)
+    return nodes
+
+
+def parse_ids(value: object) -> Ids:
+    """A list of card numbers and UUIDs, in the order given. Raises ValueError."""
+    ids = list(islice(each_id(value), MAX_IDS + 1))
+    if len(ids) > MAX_IDS:
+        raise ValueError(_TOO_MANY)
+    if not ids:
+        raise ValueError("the list is empty; leave it out to allow every card, or set gpus_per_worker=0 for the CPU")
+    if len(set(ids)) < len(ids):
+        raise ValueError(f"duplicate id {next(each for each in ids if ids.count(each) > 1)}")
+    return tuple(sorted(ids, key=lambda each: (isinstance(each, str), each)) if isinstance(value, Set) else ids)
+
+
+def each_id(value: object) -> Iterator[DeviceId]:
+    """The ids in a text or a collection, lazily and with duplicates."""
+    if isinstance(value, str):
+        yield from _ids_in_text(value)
+    elif isinstance(value, bool):
+        raise ValueError(f"{value} is a boolean, not a list of cards")
+    elif isinstance(value, int):
+        raise ValueError(
+            f"the bare integer {value} could be a count or an id; "
+            f"write [{value}] for that card, or set num_workers or gpus_per_worker for a count"
+        )
+    elif isinstance(value, Iterable) and not isinstance(value, bytes | Mapping):
+        for item in islice(value, MAX_IDS + 1):
+            yield from _ids_in_item(item)
+    else:
+        raise ValueError(f"{reprlib.repr(value)} is not a list of card numbers or UUIDs")
+
+
+def _ids_in_item(item: object) -> Iterator[DeviceId]:
+    if isinstance(item, str):
+        if not item.strip():
+            raise ValueError("an entry is empty")
+        yield from _ids_in_text(item)
+    elif isinstance(item, bool) or type(item).__name__ in ("bool", "bool_"):  # NumPy's is no subclass
+        raise ValueError(f"{item} is a boolean, not a card number")
+    elif isinstance(item, SupportsIndex):
+        yield from _ids_in_word(str(operator.index(item)))
+    elif type(item).__name__ == "device":
+        yield from _ids_in_word(str(item))
+    else:
+        raise ValueError(f"{reprlib.repr(item)} is not a card number or UUID")
+
+
+def _ids_in_text(text: str) -> Iterator[DeviceId]:
+    if len(text) > _MAX_TEXT:
+        raise ValueError(_TOO_MANY)
+    text = unicodedata.normalize("NFKC", text).translate(_DASHES).strip().strip("'\"")
+    if text[:1] + text[-1:] in ("[]", "()"):
+        text = text[1:-1]
+    # "2 - 3" is a range, but "2 -3" holds a negative number.
+    for word in re.split(r"[,; ]+", " ".join(text.split()).replace(" - ", "-")):
+        if word := word.strip("'\""):
+            yield from _ids_in_word(word)
+
+
+def _ids_in_word(word: str) -> Iterable[DeviceId]:
+    if _NUMBER.fullmatch(word):
+        return [int(word)]
+    if match := _RANGE.fullmatch(word):
+        if int(match[1]) > int(match[2]):
+            raise ValueError(f"the range {word} runs backwards")
+        return range(int(match[1]), int(match[2]) + 1)
+    if match := _UUID.fullmatch(word):
+        return [f"{match[1].upper()}-{match[2].lower()}"]
+    if _BARE_UUID.fullmatch(word):  # as torch prints it
+        return [f"GPU-{word.lower()}"]
+    if re.fullmatch(r"-[0-9]+", word):
+        raise ValueError(f"{word} is negative; for the CPU, set gpus_per_worker=0")
+    if word.lower().startswith("cuda"):
+        raise ValueError(
+            f"{reprlib.repr(word)} is in CUDA's numbering, which shifts with the mask; "
+            "give the card's number as nvidia-smi shows it, or its UUID"
+        )
+    raise ValueError(f"{reprlib.repr(word)} is not a card number, a range such as 2-3, or a UUID such as GPU-8f6c")

@@ -1,0 +1,142 @@
+"""One machine: its cards, which of them a mask grants, and which of those an allow-list names."""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from raygpu._devices import libcuda, nvml
+from raygpu._devices.ids import DeviceId, Ids
+from raygpu._devices.mask import MASK, ORDER, PCI_ORDER, bad_mask, meaning
+from raygpu._devices.nvml import Card, Inventory
+from raygpu.errors import Finding, error_for, listed
+
+_SLURM_GPUS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE")
+_CONTEXT = (ORDER, "SLURM_JOB_ID", *_SLURM_GPUS, "NVIDIA_VISIBLE_DEVICES", "KUBERNETES_SERVICE_HOST")
+
+
+@dataclass(frozen=True)
+class Machine:
+    host: str
+    inventory: Inventory
+    mask: str | None = None
+    variables: Mapping[str, str] = field(default_factory=dict)
+    in_container: bool = False
+
+    @classmethod
+    def here(cls, mask: str | None) -> Machine:
+        variables = {name: os.environ[name] for name in _CONTEXT if name in os.environ}
+        marks = ("/.dockerenv", "/run/.containerenv", "/.singularity.d")
+        in_container = "KUBERNETES_SERVICE_HOST" in variables or any(map(os.path.exists, marks))
+        return cls(socket.gethostname(), nvml.inventory(), mask, variables, in_container)
+
+    @property
+    def cards(self) -> tuple[Card, ...]:
+        return self.inventory.cards
+
+    @property
+    def slurm_job(self) -> str | None:
+        return self.variables.get("SLURM_JOB_ID")
+
+    @property
+    def slurm_gave_gpus(self) -> bool:
+        gpus, step, count = (self.variables.get(name) for name in _SLURM_GPUS)
+        return bool(gpus or step or count not in (None, "", "0"))
+
+    @property
+    def is_mixed(self) -> bool:
+        return len({card.name for card in self.cards if not card.lost}) > 1
+
+    def behind(self, entries: Sequence[DeviceId], *, ask_cuda: bool = True) -> list[Card | None]:
+        """The card that CUDA takes each entry of a mask to mean.
+
+        Numbers count in CUDA's order. Among mixed models that is "fastest first", which only CUDA knows,
+        so a child process is asked. Without its answer, compute capability stands in for speed.
+        """
+        order = [card for card in self.cards if not card.lost]
+        entries = [int(each) if str(each).strip().isdecimal() else each for each in entries]
+        if self.is_mixed and self.variables.get(ORDER) != PCI_ORDER and any(isinstance(e, int) for e in entries):
+            order.sort(key=lambda card: card.capability or (0, 0), reverse=True)
+            uuids = libcuda.uuids_under({MASK: ",".join(map(str, entries))}) if ask_cuda else None
+            if uuids and len(uuids) == len(entries):
+                entries = uuids
+        return [self._one_behind(entry, order) for entry in entries]
+
+    def _one_behind(self, entry: DeviceId, order: list[Card]) -> Card | None:
+        if isinstance(entry, int):
+            return order[entry] if entry < len(order) else None
+        if entry.startswith("MIG-"):  # NVML's list of cards does not show slices
+            return Card(uuid=entry)
+        matches = [card for card in order if names(entry, card)]
+        return matches[0] if len(matches) == 1 else None
+
+    def granted(self) -> list[Card]:
+        """The cards that the mask was meant to grant. Raises `bad-mask`."""
+        ids = meaning(self.mask)
+        if ids is None:
+            return list(self.cards)
+        cards = self.behind(ids)
+        missing = [each for each, card in zip(ids, cards, strict=True) if card is None]
+        if missing and self.cards and not any(card.lost for card in self.cards):
+            raise bad_mask(self.mask or "", f"{listed(missing)} names no single card; {self.host} has {self.listing()}")
+        return list(dict.fromkeys(card for card in cards if card))
+
+    def listing(self, cards: Sequence[Card] | None = None) -> str:
+        """For example "GPU 0 (Tesla T4), GPU 1 (Tesla T4)"."""
+        cards = self.cards if cards is None else cards
+        return listed([f"GPU {c.id}" + (f" ({c.name})" if c.name else "") for c in cards], 16) or "no GPU"
+
+    def select(self, ids: Ids, available: Sequence[Card]) -> list[Card]:
+        """The cards that `ids` names. Raises `unknown-device` for one that is not among `available`."""
+        chosen: list[Card] = []
+        for each in ids:
+            matches = [card for card in available if names(each, card)]
+            if len(matches) != 1 or matches[0] in chosen:
+                raise error_for([self.why_not(each, available)])
+            chosen += matches
+        return chosen
+
+    def why_not(self, wanted: DeviceId, available: Sequence[Card]) -> Finding:
+        """Why an id cannot be had."""
+        matches = [card for card in self.cards if names(wanted, card)]
+        fix = f"choose among {self.listing(available)}." if available else "leave this node out."
+        if len(matches) > 1:
+            found = f"{wanted} is the start of several UUIDs: {listed([card.uuid for card in matches])}."
+            fix = "give more of the UUID."
+        elif not matches:
+            found = f"there is no GPU {wanted}; the machine has {self.listing()}."
+            if self.slurm_job or self.in_container:
+                found += " Slurm and containers number the cards that they grant from 0."
+        elif matches[0] in available:
+            found, fix = f"GPU {matches[0].id} is named twice, once as {wanted}.", "name each card once."
+        else:
+            cause = f" ({MASK}={self.mask!r})" if self.mask is not None else ""
+            found = f"GPU {wanted} exists, but only {self.listing(available)} was granted{cause}."
+            fix += " device_ids narrows what was granted, and never widens it."
+        return Finding("unknown-device", found, fix, node=self.host)
+
+
+def names(wanted: DeviceId, card: Card) -> bool:
+    """Whether an id from an allow-list means this card."""
+    if isinstance(wanted, int):
+        return wanted == card.index
+    return card.uuid is not None and card.uuid.lower().startswith(wanted.lower())
+
+
+def is_model(card: Card, accelerator_type: str) -> bool:
+    """Whether Ray's name for a model ("A100", "A100-40G") fits a card's."""
+    words = re.split(r"[ -]+", (card.name or "").upper())
+    return all(word in words or f"{word}B" in words for word in accelerator_type.upper().split("-"))
+
+
+def mask_for(cards: Sequence[Card], machine: Machine) -> dict[str, str]:
+    """The variables under which Ray and CUDA both see just these cards.
+
+    Numbers are kept where they are safe, because scripts call `int()` on Ray's GPU ids.
+    """
+    if any(card.index is None for card in cards) or any(card.lost for card in machine.cards):
+        return {MASK: ",".join(card.uuid for card in cards if card.uuid)}
+    return {MASK: ",".join(str(card.index) for card in cards), ORDER: PCI_ORDER}

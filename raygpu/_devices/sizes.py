@@ -1,0 +1,51 @@
+"""Memory sizes as people write them."""
+
+from __future__ import annotations
+
+import math
+import re
+import reprlib
+from fractions import Fraction
+
+MIB = 1 << 20
+GIB = 1 << 30
+CONTEXT_ALLOWANCE = 512 * MIB  # a CUDA context takes 300 to 500 MB, outside torch's own counters
+
+_BINARY = {"TiB": 1 << 40, "GiB": GIB, "MiB": MIB, "KiB": 1 << 10}
+_DECIMAL = {"TB": 10**12, "GB": 10**9, "MB": 10**6, "KB": 10**3}
+_EXACT = {**_BINARY, **_DECIMAL, "B": 1}
+_UNITS = {name.lower(): size for name, size in _EXACT.items()} | {n[:2].lower(): s for n, s in _BINARY.items()}
+_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20}) ?([a-z]*)")
+
+
+def parse_size(value: object) -> int:
+    """Bytes, from a text such as "8GiB". Raises ValueError."""
+    shown = reprlib.repr(value)
+    text = " ".join(str(value).lower().split()) if isinstance(value, str | int | float) else ""
+    if "," in text:
+        raise ValueError(f'the comma in {shown} could mark decimals or thousands; write "1.5GB" or "1500MB"')
+    match = _SIZE.fullmatch(text)
+    if not match:
+        raise ValueError(f'{shown} is not a size such as "8GiB"')
+    number, unit = match.groups()
+    if not unit:
+        raise ValueError(f'{shown} has no unit; write "{number}GiB" or "{number}MiB"')
+    if unit in ("k", "m", "g", "t"):  # binary to Slurm and Docker, decimal to Kubernetes
+        prefix = f"{number}{unit.upper()}"
+        raise ValueError(f'{shown} could be binary or decimal; write "{prefix}iB" or "{prefix}B"')
+    if unit not in _UNITS:
+        raise ValueError(f"{shown} has an unknown unit; use one of {', '.join(_EXACT)}")
+    size = math.ceil(Fraction(number) * _UNITS[unit])
+    if not size:
+        raise ValueError("the size is zero; leave it out to ask for no particular amount")
+    return size
+
+
+def exact_size(size: int) -> str:
+    """The shortest text that `parse_size` reads back as this size."""
+    return min((f"{size // unit}{name}" for name, unit in _EXACT.items() if size % unit == 0), key=len)
+
+
+def rough_size(size: int) -> str:
+    """A size for people to read."""
+    return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / MIB:.0f} MiB"

@@ -1,0 +1,157 @@
+"""Fault codes, findings, and the errors and warnings that carry them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+_MOST_PLACES = 8
+_MOST_GROUPS = 5
+
+
+class Scope(Enum):
+    """What a fault belongs to. The recovery policy acts on this, not on the code."""
+
+    REQUEST = "request"
+    PLACEMENT = "placement"
+    NODE = "node"
+    CARD = "card"
+    MOMENT = "moment"
+    AFTERWARDS = "afterwards"
+
+
+class Kind(NamedTuple):
+    scope: Scope
+    headline: str
+
+
+FAULTS: dict[str, Kind] = {
+    "conflicting-settings": Kind(Scope.REQUEST, "The settings cannot all hold"),
+    "bad-mask": Kind(Scope.REQUEST, "CUDA_VISIBLE_DEVICES cannot be used as it is"),
+    "no-gpu-granted": Kind(Scope.REQUEST, "No GPU was granted"),
+    "unknown-device": Kind(Scope.REQUEST, "device_ids names something that this run cannot have"),
+    "insufficient-resources": Kind(Scope.REQUEST, "The request does not fit"),
+    "shared-device": Kind(Scope.REQUEST, "One card would be used twice"),
+    "wait-timeout": Kind(Scope.REQUEST, "The GPUs did not come free in time"),
+    "unsupported-ray": Kind(Scope.REQUEST, "raygpu cannot guard this Ray"),
+    "not-assigned": Kind(Scope.PLACEMENT, "Ray assigned no GPU"),
+    "forbidden-device": Kind(Scope.PLACEMENT, "A card outside the allow-list was about to be used"),
+    "model-on-cpu": Kind(Scope.PLACEMENT, "A model is not on its GPU"),
+    "cpu-only-torch": Kind(Scope.NODE, "torch cannot use GPUs"),
+    "no-driver": Kind(Scope.NODE, "CUDA does not work"),
+    "driver-too-old": Kind(Scope.NODE, "CUDA does not work"),
+    "driver-mismatch": Kind(Scope.NODE, "CUDA does not work"),
+    "unsupported-gpu": Kind(Scope.CARD, "This torch has no kernels for the card"),
+    "device-fault": Kind(Scope.CARD, "The card is faulty"),
+    "no-device": Kind(Scope.MOMENT, "CUDA finds no GPU"),
+    "device-busy": Kind(Scope.MOMENT, "The card is busy"),
+    "low-memory": Kind(Scope.MOMENT, "Too little GPU memory is free"),
+    "check-timeout": Kind(Scope.MOMENT, "A CUDA call hung"),
+    "cuda-error": Kind(Scope.MOMENT, "A CUDA call failed"),
+    "gpu-unused": Kind(Scope.AFTERWARDS, "A reserved GPU was not used"),
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong: what was found, how to fix it and, where that applies, where.
+
+    `device` is the card's number in `nvidia-smi`, or Ray's id for it where NVML cannot tell.
+    """
+
+    code: str
+    found: str
+    fix: str
+    node: str | None = None
+    device: int | str | None = None
+    worker: str | None = None
+    model: str | None = None
+
+    @property
+    def scope(self) -> Scope:
+        return FAULTS[self.code].scope
+
+    @property
+    def place(self) -> str:
+        """For example "worker 1 of 2 (node gpu-07, GPU 3, Tesla T4)"."""
+        parts = [self.node and f"node {self.node}", self.device is not None and f"GPU {self.device}", self.model]
+        hardware = ", ".join(part for part in parts if part)
+        return f"{self.worker} ({hardware})" if self.worker and hardware else self.worker or hardware
+
+
+def listed(items: Sequence[object], most: int = _MOST_PLACES, separator: str = ", ") -> str:
+    """The first few items, and a count of the rest."""
+    text = separator.join(str(item) for item in items[:most])
+    return text if len(items) <= most else f"{text} and {len(items) - most} more"
+
+
+def describe(findings: Iterable[Finding], most: int = _MOST_GROUPS) -> str:
+    """The findings as text, with those that differ only in their place listed together."""
+    groups: dict[tuple[str, str, str], dict[str, None]] = {}
+    for finding in findings:
+        places = groups.setdefault((finding.code, finding.found, finding.fix), {})
+        if finding.place:
+            places[f"{'in' if finding.worker else 'on'} {finding.place}"] = None
+    lines = []
+    for (code, found, fix), places in list(groups.items())[:most]:
+        where = f" {listed(list(places))}" if places else ""
+        lines += [f"[{code}] {FAULTS[code].headline}{where}.", f"  Found: {found}", f"  Fix:   {fix}"]
+    if len(groups) > most:
+        lines.append(f"{len(groups) - most} more findings are in `.findings`.")
+    return "\n".join(lines)
+
+
+class _WithFindings(Exception):
+    """The first finding is the root cause, and gives the code."""
+
+    def __init__(self, findings: Sequence[Finding], note: str = "") -> None:
+        self.findings = tuple(findings)
+        self.note = note
+        super().__init__(self.findings, note)
+
+    @property
+    def code(self) -> str:
+        return self.findings[0].code
+
+    def __str__(self) -> str:
+        return describe(self.findings) + (f"\n  {self.note}" if self.note else "")
+
+
+class RayGpuError(_WithFindings):
+    """The run cannot compute on the GPUs that were asked for. See `.code` and `.findings`."""
+
+    __module__ = "raygpu"
+    no_usable_gpu = False
+    """Whether no GPU works at all, which is the one case that `fallback="cpu"` covers."""
+
+
+class GpuRequestError(RayGpuError):
+    """The request cannot be met as it stands."""
+
+    __module__ = "raygpu"
+
+
+class GpuCheckError(RayGpuError):
+    """A worker, node or card failed its check."""
+
+    __module__ = "raygpu"
+
+
+class RayGpuWarning(_WithFindings, UserWarning):
+    """The run goes on, but not quite as asked. See `.code` and `.findings`."""
+
+    __module__ = "raygpu"
+
+
+def error_for(findings: Sequence[Finding], note: str = "", *, no_usable_gpu: bool = False) -> RayGpuError:
+    """The error of the class that the leading finding calls for."""
+    error = (GpuRequestError if findings[0].scope is Scope.REQUEST else GpuCheckError)(findings, note)
+    error.no_usable_gpu = no_usable_gpu
+    return error
+
+
+def fault(code: str, found: str, fix: str) -> RayGpuError:
+    """An error with a single finding that has no place."""
+    return error_for([Finding(code, found, fix)])

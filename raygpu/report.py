@@ -1,0 +1,136 @@
+"""The record of a run: `.gpu_report` on each wrapper, and `raygpu-report.json` in the run's folder."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import Counter
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from raygpu._devices.sizes import CONTEXT_ALLOWANCE, MIB, exact_size, rough_size
+from raygpu.errors import FAULTS, Finding, listed
+from raygpu.spec import GpuSpec
+
+FILE_NAME = "raygpu-report.json"
+FORMAT_VERSION = 1
+_HEADROOM = 1.2
+_STEP = 256 * MIB
+
+_Time = Annotated[float, Field(ge=0, le=1e11)]
+_Bytes = Annotated[int, Field(ge=0, le=1 << 60)]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @field_validator("findings", check_fields=False)
+    @classmethod
+    def _known_codes(cls, findings: list[Finding]) -> list[Finding]:
+        if unknown := [finding.code for finding in findings if finding.code not in FAULTS]:
+            raise ValueError(f"unknown fault code {unknown[0]!r}")
+        return findings
+
+
+class CardUse(_Record):
+    """One card that an attempt held. Sizes are in bytes."""
+
+    device: int | str
+    uuid: str | None = None
+    model: str | None = None
+    total_memory: _Bytes | None = None
+    peak_memory: _Bytes | None = None
+    used: Literal["yes", "no", "unknown"] = "unknown"
+
+
+class Attempt(_Record):
+    """One process's try at being a worker or trial. Times are Unix seconds."""
+
+    worker: str
+    node: str
+    node_id: str = ""
+    pid: int | None = None
+    cards: list[CardUse] = []
+    share: float = 1
+    retries: int = 0
+    """Failed checks of the same worker that came just before this attempt."""
+    check_s: float | None = None
+    findings: list[Finding] = []
+    start: _Time
+    end: _Time | None = None
+    torch: str | None = None
+    driver: str | None = None
+    started: bool = True
+    """Whether the user's code ran: this check passed, and so did those of the workers that start with it."""
+
+
+class RunRecord(_Record):
+    """One call of `fit()`, or the life of one algorithm."""
+
+    start: _Time
+    end: _Time | None = None
+    status: Literal["running", "finished", "failed", "interrupted"] = "running"
+    plan: str = ""
+    findings: list[Finding] = []
+    """What ended the run, or drew a warning."""
+
+
+class GpuReport(_Record):
+    """Which worker ran on which card, and what went wrong. A restored run adds to it."""
+
+    format_version: int = FORMAT_VERSION
+    spec: GpuSpec
+    versions: dict[str, str] = {}
+    runs: list[RunRecord] = []
+    attempts: list[Attempt] = []
+
+    @classmethod
+    def parse(cls, text: bytes | str) -> GpuReport:
+        """Read a stored report. Raises ValueError, with a plain message, for a damaged or newer one."""
+        try:
+            data: Any = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"it is damaged, or not JSON: {error}") from None
+        version = data.get("format_version") if isinstance(data, dict) else None
+        if not isinstance(version, int):
+            raise ValueError("it has no format_version, so it is not a raygpu report")
+        if version > FORMAT_VERSION:
+            raise ValueError(f"it has format {version} and this raygpu reads up to {FORMAT_VERSION}; upgrade raygpu")
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise ValueError(f"it is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+
+    def summary(self) -> list[str]:
+        """A few lines on the cards used, the faults met and the memory needed."""
+        passed = [attempt for attempt in self.attempts if attempt.started and attempt.cards]
+        by_node: dict[tuple[str, str], dict[int | str, None]] = {}
+        for attempt in passed:
+            by_node.setdefault((attempt.node, attempt.node_id), {}).update({c.device: None for c in attempt.cards})
+        places = [
+            f"GPU {listed(sorted(cards, key=lambda each: (len(str(each)), str(each))), 16)} on {node}"
+            for (node, _), cards in by_node.items()
+        ]
+        workers = len({attempt.worker for attempt in passed})
+        lines = [f"{workers} worker{'s' * (workers != 1)} ran on {listed(places, 4, '; ')}."] if passed else []
+        failed = Counter(each.findings[0].code for each in self.attempts if each.findings and not each.started)
+        if failed:
+            lines.append(f"Failed checks: {', '.join(f'{count} {code}' for code, count in failed.most_common())}.")
+        return lines + self._on_memory(passed)
+
+    def _on_memory(self, passed: list[Attempt]) -> list[str]:
+        cards = [card for attempt in passed for card in attempt.cards]
+        peak = max((card.peak_memory or 0 for card in cards), default=0)
+        if not peak:
+            return []
+        lines = [f"Peak GPU memory of a worker: {rough_size(peak)}."]
+        trials = [attempt for attempt in passed if attempt.worker.startswith("trial") and len(attempt.cards) == 1]
+        if len(trials) == len(passed) > 1 and 2 * sum(bool(card.peak_memory) for card in cards) > len(cards):
+            need = math.ceil(peak * _HEADROOM / _STEP) * _STEP
+            fit = min(card.total_memory or 0 for card in cards) // (need + CONTEXT_ALLOWANCE)
+            if fit * max(attempt.share for attempt in trials) >= 2:
+                setting = f'gpus_per_worker="auto", gpu_memory="{exact_size(need)}"'
+                lines.append(f"Up to {fit} trials would fit on a card with {setting}.")
+        return lines
