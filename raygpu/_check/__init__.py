@@ -1,0 +1,1 @@
+"""The check that runs inside every GPU worker, and the diagnosis of what it meets."""
