@@ -1,0 +1,134 @@
+"""The doctor's look at a cluster: on each node, a real worker checks the cards that Ray has free."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray.util.placement_group import placement_group, remove_placement_group
+
+from raygpu._check import checkup, diagnosis
+from raygpu._check.checkup import Checkup, Progress
+from raygpu._check.mailbox import NODE_ID
+from raygpu._check.order import Pin, node_names
+from raygpu._check.probe import Build
+from raygpu._cluster import hooks, pins, private, steering
+from raygpu._cluster.shipping import call_on
+from raygpu._cluster.survey import Survey, survey
+from raygpu._devices.machine import Machine
+from raygpu._devices.nvml import Inventory
+from raygpu.errors import Finding, RayGpuError, listed
+
+_RESERVE_S = 2.0
+_START_S = 120.0  # for a worker to start and import torch
+
+
+def of_cluster(pin: Pin | None, timeout_s: float, progress: Progress) -> tuple[list[Checkup], list[Finding], list[str]]:
+    """Each node's checkup, and the findings and notes that concern the whole."""
+    hooks.require(private.HOOKS)
+    nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+    names = {i: node_names(i, node["NodeManagerAddress"], node["NodeManagerHostname"]) for i, node in nodes.items()}
+    counts = {node_id: int(node["Resources"].get("GPU", 0)) for node_id, node in nodes.items()}
+    surveys = {node_id: each for node_id, each in survey(counts, _START_S).items() if each}
+    findings: list[Finding] = []
+    try:
+        if pin is not None:
+            pins.verify(pin, surveys, names)
+    except RayGpuError as error:
+        findings += error.findings
+    wanted = {
+        node_id: {i: card for i, card in each.cards.items() if pins.allows([pin] if pin else [], names[node_id], card)}
+        for node_id, each in surveys.items()
+    }
+    with contextlib.ExitStack() as held:
+        free = _reserve(wanted, held)
+        futures = {
+            node_id: call_on(
+                node_id, checkup.of_cards, each.machine, {i: wanted[node_id][i] for i in free[node_id]}, timeout_s
+            )
+            for node_id, each in surveys.items()
+        }
+        results = {}
+        for done, node_id in enumerate(nodes):
+            progress(done, len(nodes))
+            results[node_id] = _result(futures.get(node_id), nodes[node_id]["NodeManagerHostname"], timeout_s)
+    for node_id, each in surveys.items():
+        _complete(
+            results[node_id], each, wanted[node_id].keys() - free[node_id], wanted[node_id].keys(), any(counts.values())
+        )
+    return list(results.values()), findings, _differences({i: results[i] for i in surveys if counts[i]})
+
+
+def _reserve(wanted: dict[str, Any], held: contextlib.ExitStack) -> dict[str, list[str]]:
+    """Hold the wanted cards that are free, so that no job lands on one during its check. Returns Ray's ids."""
+    free = private.free_resources()
+    groups = [
+        placement_group([{"GPU": 1}], bundle_label_selector=[{NODE_ID: node_id}])
+        for node_id in wanted
+        if wanted[node_id]
+        for _ in range(int(free.get(node_id, {}).get("GPU", 0)))
+    ]
+    reserved = defaultdict(list)
+    try:
+        for group in steering.placed(groups, _RESERVE_S) if groups else ():
+            for node_id, (ray_id,) in steering.read_places([(group, 0)]) or ():  # in turn: one worker reads them all
+                if ray_id in wanted[node_id]:
+                    reserved[node_id].append(ray_id)
+                    groups.remove(group)
+                    held.callback(remove_placement_group, group)
+    finally:
+        for group in groups:
+            remove_placement_group(group)
+    return reserved
+
+
+def _result(future: Any, host: str, timeout_s: float) -> Checkup:
+    with contextlib.suppress(ray.exceptions.RayError):
+        if future is not None:
+            result: Checkup = ray.get(future, timeout=_START_S + 3 * timeout_s)
+            return result
+    finding = Finding(
+        "check-timeout", "no worker on the node answered.", "look at the node's raylet log and `dmesg`.", host
+    )
+    return Checkup(Machine(host, Inventory("unknown")), Build(), findings=[finding])
+
+
+def _complete(result: Checkup, seen: Survey, busy: Any, wanted: Any, cluster_has_gpus: bool) -> None:
+    machine = seen.machine
+    for ray_id, card in seen.cards.items():
+        if ray_id in busy or ray_id not in wanted:
+            checkup.set_verdict(result, card, checkup.BUSY if ray_id in busy else checkup.NOT_CHECKED)
+    for number, card in enumerate(seen.cards.values()):
+        next(row for row in result.rows if row.card.id == card.id).cuda_number = number
+    result.counts = {"nvml": len(machine.cards), "ray": len(seen.cards), "torch": None}
+    try:
+        pins.verify_mask(seen)
+        if not cluster_has_gpus:
+            result.findings.insert(0, replace(diagnosis.none_in_ray(machine), node=machine.host))
+    except RayGpuError as error:
+        result.findings[:0] = error.findings
+    if cluster_has_gpus and not seen.cards:
+        result.findings.clear()  # a CPU node may well have a CPU build
+    if len(machine.cards) != len(seen.cards):
+        how = f"the mask {machine.mask!r}" if machine.mask is not None else f"num_gpus={len(seen.cards)}"
+        result.notes.append(f"NVML counts {len(machine.cards)}, Ray {len(seen.cards)}: Ray was started with {how}.")
+
+
+def _differences(checkups: dict[str, Checkup]) -> list[str]:
+    groups: dict[tuple[str, str | None], list[str]] = defaultdict(list)
+    homes: dict[str, list[str]] = defaultdict(list)
+    for node_id, each in checkups.items():
+        name = f"{each.machine.host} ({node_id[:8]})"
+        groups["torch", each.build.version].append(name)
+        groups["driver", each.machine.inventory.driver].append(name)
+        for row in each.rows:
+            if row.card.uuid and row.verdict != checkup.NOT_GRANTED:
+                homes[row.card.uuid].append(name)
+    notes = []
+    for part in ("torch", "driver"):
+        versions = [f"{version} on {listed(hosts, 4)}" for (each, version), hosts in groups.items() if each == part]
+        notes += [f"The nodes differ in their {part}: {'; '.join(versions)}."] if len(versions) > 1 else []
+    return notes + [f"{listed(hosts)} all advertise {uuid}." for uuid, hosts in homes.items() if len(hosts) > 1]

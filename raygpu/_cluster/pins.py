@@ -1,0 +1,76 @@
+"""Allow-lists against a surveyed cluster: are they valid, and which cards do they leave?"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from raygpu._check.order import Pin, ids_for_node
+from raygpu._cluster import private
+from raygpu._cluster.survey import Survey
+from raygpu._devices.machine import Machine, names
+from raygpu._devices.mask import MASK, bad_mask, is_clean, meaning
+from raygpu._devices.nvml import Card
+from raygpu.errors import Finding, error_for, listed
+
+Names = Mapping[str, Sequence[str]]
+"""By node id, the names that a mapping may call the node."""
+
+_RESTART = " To use other cards, call ray.shutdown() first: Ray's cards are fixed when it starts."
+
+
+def allows(pins: Sequence[Pin], node: Sequence[str], card: Card) -> bool:
+    return all(any(names(each, card) for each in ids_for_node(pin, node)) for pin in pins)
+
+
+def verify(pin: Pin, surveys: Mapping[str, Survey], nodes: Names, earlier: Sequence[Pin] = ()) -> None:
+    """Raise `unknown-device` for a node or id that the cluster, narrowed by the `earlier` pins, does not have.
+
+    In a flat list, an id need only exist on some node: nodes differ in size, and a UUID is on just one.
+    """
+    findings = []
+    for name, ids in pin.items() if isinstance(pin, dict) else [(None, pin)]:
+        named = [each for each in nodes if name is None or ids_for_node({name: (0,)}, nodes[each])]
+        if not named:
+            known = listed([f"{node[2]} ({node[1]}, {node[0][:8]}...)" for node in nodes.values()])
+            findings.append(Finding("unknown-device", f"there is no node {name!r}.", f"choose among {known}."))
+            continue
+        offered = {
+            each: [card for card in surveys[each].cards.values() if allows(earlier, nodes[each], card)]
+            for each in named
+            if each in surveys and (surveys[each].cards or name is not None)
+        }
+        for wanted in ids:
+            counts = [sum(names(wanted, card) for card in cards) for cards in offered.values()]
+            if 1 not in counts or max(counts) > 1:
+                findings += [surveys[each].machine.why_not(wanted, cards) for each, cards in offered.items()]
+    if findings:
+        advice = _RESTART if private.started_here() else ""
+        raise error_for([replace(f, fix=f.fix + advice) if "was granted" in f.found else f for f in findings])
+
+
+def verify_mask(survey: Survey) -> None:
+    """Raise `bad-mask` if a node's Ray was started with a mask that CUDA reads differently."""
+    mask = survey.machine.mask
+    if mask is None or not survey.cards:
+        return
+    entries = mask.split(",")[: len(survey.cards)]
+    unknown = survey.machine.cards and any(card.uuid is None and not card.lost for card in survey.cards.values())
+    if meaning(mask) != () and (not is_clean(entries) or (unknown and not any(c.lost for c in survey.machine.cards))):
+        error = bad_mask(mask, "Ray was started with it, and counts other cards in it than CUDA does")
+        raise error_for([replace(error.findings[0], node=survey.machine.host)])
+
+
+def late_mask(survey: Survey) -> Pin | None:
+    """The cards of a mask that was set after `ray.init`, when Ray no longer looks. Its meaning is plain."""
+    mask = os.environ.get(MASK)
+    if mask == survey.machine.mask or not meaning(mask):
+        return None
+    cards = Machine.here(mask).granted()
+    owned = [card.uuid for card in survey.cards.values()]
+    if any(card.uuid not in owned for card in cards):
+        raise bad_mask(
+            mask or "", f"it was set after Ray started with {survey.machine.listing([*survey.cards.values()])}"
+        )
+    return tuple(card.id for card in cards) or None

@@ -1,0 +1,222 @@
+"""A run's placement groups, kept on the pool's usable cards. No call here waits for a busy card.
+
+With nothing to steer around, these are plain groups that wait in Ray's own queue, where an autoscaler sees them.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import ray
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+
+from raygpu._cluster import fit, private, steering
+from raygpu._cluster.fit import Request
+from raygpu._cluster.pool import Fence, Pool
+
+_REFRESH_S = 2.0
+_LOOK_S = 0.25
+_BLIND_RETRY_S = 5.0
+_LINGER_S = 2.0  # a steered group waits this long for the next trial, as steering anew costs more
+_YIELD_S = 3.0
+_FLAG = 0.0013  # a group with just this much of the head's marker says "a pinned job is waiting for cards"
+
+
+@dataclass
+class _Group:
+    group: PlacementGroup
+    request: Request
+    fence: Fence
+    steered: bool = False
+    future: Any = None
+    since: float = field(default_factory=time.monotonic)
+
+
+class Placer:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._fence = pool.fence()
+        self._wanted: Counter[Request] = Counter()
+        self._pending: dict[Request, list[_Group]] = defaultdict(list)
+        self._ready: dict[Request, list[_Group]] = defaultdict(list)
+        self._lent: dict[Any, _Group] = {}
+        self._resting: list[_Group] = []
+        self._thread = ThreadPoolExecutor(1, "raygpu-steering")
+        self._steering: tuple[Request, Fence, Future[list[PlacementGroup]]] | None = None
+        self._failed: dict[Request, tuple[float, object]] = {}
+        self._refreshed = time.monotonic()
+        self._next_look = 0.0
+        self._signals: list[PlacementGroup] = []
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._lent or self._resting)
+
+    @property
+    def is_steering(self) -> bool:
+        return self._steering is not None
+
+    def unmet(self) -> list[Request]:
+        return [request for request, count in self._wanted.items() if count > len(self._ready[request])]
+
+    def futures(self) -> list[Any]:
+        """Futures that resolve when a pending group is placed."""
+        return [each.future for groups in self._pending.values() for each in groups]
+
+    def ask(self, request: Request) -> None:
+        self._wanted[request] += 1
+        self.poll()
+
+    def withdraw(self, request: Request) -> None:
+        self._wanted -= Counter([request])
+
+    def is_ready(self, request: Request) -> bool:
+        return bool(self._ready[request]) and self._fence == self._pool.fence()
+
+    def take(self, request: Request) -> PlacementGroup:
+        self.withdraw(request)
+        taken = self._ready[request].pop(0)
+        self._lent[taken.group.id] = taken
+        return taken.group
+
+    def give_back(self, group: PlacementGroup, *, rest_s: float = 0, reuse: bool = False) -> None:
+        """`rest_s` keeps a card that has just failed from the next worker for a while."""
+        held = self._lent.pop(group.id, None)
+        if held is None:
+            return
+        if rest_s:
+            self._resting.append(replace(held, since=time.monotonic() + rest_s))
+        elif not (reuse and held.steered and held.fence == self._pool.fence()):
+            remove_placement_group(group)
+        elif self._others_wait():
+            remove_placement_group(group)
+            self._next_look = time.monotonic() + _YIELD_S
+        else:
+            self._ready[held.request].append(replace(held, since=time.monotonic()))
+
+    def poll(self) -> None:
+        """Move every request on as far as it goes at once."""
+        now = time.monotonic()
+        for each in [each for each in self._resting if each.since <= now]:
+            self._resting.remove(each)
+            self._lent[each.group.id] = each
+            self.give_back(each.group, reuse=True)
+        if self._wanted and now - self._refreshed > _REFRESH_S:
+            self._pool.refresh()
+            self._refreshed = time.monotonic()
+        if self._fence != self._pool.fence():
+            self._drop_unlent()
+            self._fence = self._pool.fence()
+        self._collect()
+        for request in {**self._ready, **self._pending, **self._wanted}:
+            self._balance(request, now)
+        self._steer_next(now)
+
+    def close(self, *, keep_lent: bool = False) -> None:
+        self._wanted.clear()
+        self._thread.shutdown()
+        try:
+            self._collect()
+        finally:
+            self._drop_unlent()
+            for each in (*(() if keep_lent else self._lent.values()), *self._resting):
+                remove_placement_group(each.group)
+            self._lent.clear()
+            self._resting.clear()
+
+    def _needs_steering(self, request: Request) -> bool:
+        return bool(self._fence.barred and request.gpus)
+
+    def _collect(self) -> None:
+        futures = self.futures()
+        placed = set(ray.wait(futures, num_returns=len(futures), timeout=0)[0]) if futures else set()
+        for request, groups in self._pending.items() if placed else ():
+            self._ready[request] += [each for each in groups if each.future in placed]
+            groups[:] = [each for each in groups if each.future not in placed]
+        if self._steering and self._steering[2].done():
+            (request, fence, future), self._steering = self._steering, None
+            for group in future.result():
+                if fence == self._fence:
+                    self._ready[request].append(_Group(group, request, fence, steered=True))
+                else:
+                    remove_placement_group(group)
+            if future.result():
+                self._lower_signals()
+                del self._failed[request]
+            elif self._wanted[request] and not self.in_use:
+                self._raise_signals(request)
+
+    def _balance(self, request: Request, now: float) -> None:
+        pending, ready = self._pending[request], self._ready[request]
+        missing = self._wanted[request] - len(pending) - len(ready)
+        for _ in range(0 if self._needs_steering(request) else missing):
+            group = steering.make_group(request, self._fence.shut, self._pool.nodes())
+            pending.append(_Group(group, request, self._fence, future=group.ready()))
+        for _ in range(-missing):
+            if pending:
+                remove_placement_group(pending.pop().group)
+            elif not ready[0].steered or now - ready[0].since > _LINGER_S:
+                remove_placement_group(ready.pop(0).group)
+
+    def _steer_next(self, now: float) -> None:
+        if self._steering or now < self._next_look:
+            return
+        unmet = [request for request in self.unmet() if self._needs_steering(request)]
+        if not unmet:
+            return self._lower_signals()
+        self._next_look = now + _LOOK_S
+        nodes = self._pool.nodes()
+        own = [*self._lent.values(), *self._resting, *(each for groups in self._ready.values() for each in groups)]
+        # A group from before the fence moved may be on cards that no longer count.
+        held = [bundle for each in own if each.fence == self._fence for bundle in each.request.bundles]
+        free = steering.free_nodes(nodes)
+        # Decoys disturb the neighbours, so try again only when something has changed, or after a good while.
+        picture = [(node.resources.get("GPU"), node.resources.get("CPU")) for node in free]
+        rounded = [replace(n, resources={**n.resources, "GPU": math.ceil(n.resources.get("GPU", 0))}) for n in free]
+        for request in sorted(unmet, key=lambda each: self._failed.get(each, (0.0,))[0]):
+            tried, seen = self._failed.get(request, (0.0, None))
+            if seen == picture and now - tried < _BLIND_RETRY_S:
+                continue
+            if fit.misfit(Request([*held, *request.bundles]), nodes) or fit.misfit(request, rounded):
+                if not self.in_use:
+                    self._raise_signals(request)
+                continue
+            self._failed[request] = now, picture
+            count = self._wanted[request] - len(self._ready[request])
+            self._steering = (
+                request,
+                self._fence,
+                self._thread.submit(steering.steer, request, count, self._fence, nodes),
+            )
+            return
+
+    def _raise_signals(self, request: Request) -> None:
+        """Steering waits by polling, so tell other pinned jobs, and any autoscaler, that there is demand."""
+        if not self._signals:
+            self._signals.append(placement_group([{private.HEAD_RESOURCE: _FLAG}]))
+            if private.can_grow():
+                self._signals.append(steering.make_group(request, frozenset(self._pool.gpu_nodes), self._pool.nodes()))
+        elif len(self._signals) > 1 and steering.placed(self._signals[1:], 0.05):
+            self._lower_signals()  # a new node has come, and is to be steered on like the rest
+
+    def _lower_signals(self) -> None:
+        while self._signals:
+            remove_placement_group(self._signals.pop())
+
+    @staticmethod
+    def _others_wait() -> bool:
+        prefix = f"{private.HEAD_RESOURCE}_group_"
+        return any(
+            n.startswith(prefix) and fit.units(a) == fit.units(_FLAG) for n, a in ray.available_resources().items()
+        )
+
+    def _drop_unlent(self) -> None:
+        self._lower_signals()
+        for groups in (*self._pending.values(), *self._ready.values()):
+            while groups:
+                remove_placement_group(groups.pop().group)

@@ -1,0 +1,94 @@
+"""What raygpu needs from Ray core, and Ray has no public API for."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ray
+
+from raygpu._cluster.hooks import find
+
+HEAD_RESOURCE = "node:__internal_head__"
+
+_FIND_ADDRESS = "ray._private.services:canonicalize_bootstrap_address"
+_NODE = "ray._private.worker:_global_node"
+_FREE = "ray._private.state:available_resources_per_node"
+_STATUS = "ray.autoscaler.v2.sdk:get_cluster_status"
+_NVIDIA = "ray._private.accelerators.nvidia_gpu:NvidiaGPUAcceleratorManager"
+_MODEL = f"{_NVIDIA}._gpu_name_to_accelerator_type"
+HOOKS = (
+    _FIND_ADDRESS,
+    _NODE,
+    _FREE,
+    _STATUS,
+    _MODEL,
+    f"{_NVIDIA}.get_current_node_accelerator_type",
+    "ray._private.node:Node.kill_all_processes",
+    "ray._private.worker:global_worker.original_visible_accelerator_ids",
+)
+
+
+def would_attach(arguments: dict[str, Any]) -> bool:
+    """Whether `ray.init(**arguments)` joins a cluster, which RAY_ADDRESS or an earlier `ray start` can bring about."""
+    if arguments.get("address") not in (None, "local"):
+        return True
+    if arguments.get("address") == "local":
+        return False
+    try:
+        return find(_FIND_ADDRESS)(None, arguments.get("_temp_dir")) is not None
+    except (ValueError, OSError):  # RAY_ADDRESS is a URL or is wrong: `ray.init` will deal with it
+        return True
+
+
+def started_here() -> bool:
+    """Whether this process started the cluster, and so gave it its mask."""
+    node = find(_NODE)
+    return node is not None and bool(node.is_head())
+
+
+def after_shutdown(callback: Callable[[], None]) -> None:
+    """Call back when `ray.shutdown()` ends the cluster that this process started."""
+    node = find(_NODE)
+    end = node.kill_all_processes
+
+    def kill_all_processes(*args: Any, **kwargs: Any) -> None:
+        del node.kill_all_processes
+        try:
+            end(*args, **kwargs)
+        finally:
+            callback()
+
+    node.kill_all_processes = kill_all_processes
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    """By node id. It lags the truth by a moment."""
+    free: dict[str, dict[str, float]] = find(_FREE)()
+    return free
+
+
+def can_grow() -> bool:
+    """Whether an autoscaler may add nodes. Ray names the type of a hand-started node after its id."""
+    status = find(_STATUS)(ray.get_runtime_context().gcs_address)
+    types = [node.ray_node_type_name for node in (*status.active_nodes, *status.idle_nodes)]
+    return bool(status.pending_launches) or any(name and not re.fullmatch(r"node_[0-9a-f]+", name) for name in types)
+
+
+@contextlib.contextmanager
+def first_card_is(model: str | None) -> Iterator[None]:
+    """Ray names a node's cards after NVML's card 0, even if that is masked out, and fails to start if it is lost."""
+    manager = find(_NVIDIA)
+    original = vars(manager)["get_current_node_accelerator_type"]
+    manager.get_current_node_accelerator_type = staticmethod(lambda: accelerator_type(model))
+    try:
+        yield
+    finally:
+        manager.get_current_node_accelerator_type = original
+
+
+def accelerator_type(model: str | None) -> str | None:
+    name: str | None = find(_MODEL)(model)
+    return name

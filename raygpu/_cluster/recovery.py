@@ -1,0 +1,136 @@
+"""The one recovery policy: after a failed check, what is avoided, and does the run go on? No Ray in here."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+from raygpu.errors import Finding, Scope
+
+CardKey = tuple[str, str]
+"""A node id, and Ray's id for a card on it."""
+
+Holds = Callable[[Collection[CardKey], Collection[str]], bool]
+"""Whether the request would still fit without these cards and nodes."""
+
+# Failures in a row that condemn a card. One that has worked gets more, or random faults would thin out a long sweep.
+_STRIKES = {False: 3, True: 5}
+_LOW_MEMORY_STRIKES = {False: 1, True: 2}  # each has already cost memory_wait_s
+_FIRST_DELAY_S, _LONGEST_DELAY_S = 0.5, 30.0
+
+
+@dataclass(frozen=True)
+class Blame:
+    finding: Finding
+    node: str
+    cards: tuple[CardKey, ...] = ()
+    sure: bool = True
+
+
+@dataclass(frozen=True)
+class Decision:
+    retry: bool
+    delay_s: float = 0
+    cards: frozenset[CardKey] = frozenset()
+    nodes: frozenset[str] = frozenset()
+    """`cards` and `nodes` are to be avoided from now on."""
+
+
+class Recovery:
+    """A *unit* is what has a budget of retries: a trial, or a group of workers that start together.
+
+    With `exhaustive`, a unit that runs out of retries moves on to untried cards as long as none has worked,
+    because `fallback="cpu"` may apply only once every card has failed.
+    """
+
+    def __init__(self, max_retries: int, *, exhaustive: bool = False) -> None:
+        self._max_retries = max_retries
+        self._exhaustive = exhaustive
+        self._streaks: Counter[CardKey] = Counter()
+        self._passes: Counter[CardKey] = Counter()
+        self._failures: dict[Hashable, list[dict[CardKey, int]]] = {}
+        self._tries: Counter[Hashable] = Counter()
+        self.causes: list[Finding] = []
+        """Why cards and nodes are being avoided."""
+        self.isolate = False
+        """Whether the next checks should try each card by itself."""
+
+    @property
+    def any_worked(self) -> bool:
+        return bool(self._passes)
+
+    def retries(self, unit: Hashable) -> int:
+        return self._tries[unit]
+
+    def worked(self, cards: Iterable[CardKey]) -> None:
+        for card in cards:
+            self._passes[card] += 1
+            self._streaks.pop(card, None)
+
+    def started(self, unit: Hashable) -> None:
+        self._failures.pop(unit, None)
+        self._tries.pop(unit, None)
+        self.isolate = False
+
+    def failed(self, unit: Hashable, blames: Sequence[Blame], holds: Holds) -> Decision:
+        self._tries[unit] += 1
+        self.isolate |= any(not blame.sure for blame in blames)
+        blamed = frozenset(card for blame in blames for card in blame.cards)
+        if any(_is_final(blame.finding) for blame in blames):
+            return Decision(retry=False)
+
+        nodes = frozenset(blame.node for blame in blames if blame.finding.scope is Scope.NODE)
+        cards = {card for b in blames if b.finding.scope is Scope.CARD and b.sure for card in b.cards}
+        # A check that ended before it knew its cards hung or crashed in NVML, which serves the whole node.
+        mute = {blame.node for blame in blames if not blame.cards}
+        if mute and holds(cards, nodes | mute):
+            nodes |= mute
+        passing = [b for b in blames if b.node not in nodes and not (b.finding.scope is Scope.CARD and b.sure)]
+        spent = False
+        if passing:
+            suspects = [blame for blame in passing if blame.finding.code != "forbidden-device"]
+            self._streaks.update({card for blame in suspects for card in blame.cards})
+            struck = {card for b in suspects if b.sure for card in b.cards if self._is_struck_out(card, b.finding)}
+            last_resort = bool(struck) and not holds(cards | struck, nodes)
+            if not last_resort:
+                cards |= struck
+            excusable = not last_resort and len(suspects) == len(passing) and all(blame.sure for blame in passing)
+            record = {card: self._passes[card] for blame in suspects for card in blame.cards} if excusable else {}
+            self._failures.setdefault(unit, []).append(record)
+            spent = self._spent(unit) > self._max_retries or (last_resort and self._is_hopeless(struck, suspects))
+
+        if spent or not self._max_retries:
+            if not (self._exhaustive and not self.any_worked and blamed):
+                return Decision(False, cards=blamed, nodes=nodes)
+            cards |= blamed
+        self.causes += [blame.finding for blame in blames if blame.node in nodes or cards.intersection(blame.cards)]
+        if (cards or nodes) and not holds(cards, nodes):
+            return Decision(False, cards=blamed, nodes=nodes)
+        streak = max((self._streaks[card] for card in blamed - cards), default=0)
+        delay_s = min(_FIRST_DELAY_S * 2 ** min(streak - 1, 10), _LONGEST_DELAY_S) if streak else 0
+        return Decision(True, delay_s, frozenset(cards), nodes)
+
+    def _is_struck_out(self, card: CardKey, finding: Finding) -> bool:
+        proven = card in self._passes
+        limit = (_LOW_MEMORY_STRIKES if finding.code == "low-memory" else _STRIKES)[proven]
+        return self._streaks[card] >= (limit if proven else min(limit, self._max_retries))
+
+    def _is_hopeless(self, struck: Collection[CardKey], suspects: Sequence[Blame]) -> bool:
+        """For cards that the run cannot do without: have they had all their chances?"""
+        full = {card for blame in suspects if blame.finding.code == "low-memory" for card in blame.cards}
+        return any(self._streaks[c] > self._max_retries or (c in full and c not in self._passes) for c in struck)
+
+    def _spent(self, unit: Hashable) -> int:
+        """A unit's failures, less those on cards that have not worked since, while others do work."""
+
+        def excused(record: dict[CardKey, int]) -> bool:
+            still_bad = record and all(self._passes[card] == passes for card, passes in record.items())
+            return bool(still_bad) and any(card not in self._streaks for card in self._passes)
+
+        return sum(not excused(record) for record in self._failures[unit])
+
+
+def _is_final(finding: Finding) -> bool:
+    """A forbidden card is the one misplacement that a race can cause, and so a retry can mend."""
+    return finding.scope in (Scope.REQUEST, Scope.PLACEMENT) and finding.code != "forbidden-device"

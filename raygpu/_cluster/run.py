@@ -1,0 +1,149 @@
+"""One run, from its driver: connect, plan, admit, and at the end release everything and write the report."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import weakref
+from types import TracebackType
+
+import ray
+
+from raygpu._check import worker
+from raygpu._check.mailbox import Mailbox
+from raygpu._cluster import fit, settings, start
+from raygpu._cluster.fit import Request
+from raygpu._cluster.journal import Journal
+from raygpu._cluster.pool import Pool, cards_for
+from raygpu._cluster.settings import Settings, accelerator_in
+from raygpu._cluster.supervisor import Terms
+from raygpu.errors import RayGpuError
+
+_owners: dict[Run, weakref.ref[object]] = {}
+
+
+def _close_dropped() -> None:
+    """An algorithm that was dropped without `stop()` must not keep its cards from the next run."""
+    if _owners:
+        gc.collect()
+    for run in [run for run, owner in _owners.items() if owner() is None]:
+        run.close()
+        _owners.pop(run, None)
+
+
+class Run:
+    """A context manager. Nothing touches Ray before `connect`."""
+
+    pool: Pool
+    mailbox: Mailbox
+
+    def __init__(self, chosen: Settings) -> None:
+        self.settings = chosen
+        self.spec = chosen.spec
+        self.journal = Journal(self.spec)
+        self.on_cpu = False
+        """Whether the run has fallen back."""
+        self.interrupted = False
+        self.cleanup = contextlib.ExitStack()
+        self._job: tuple[str, str] | None = None
+        self._cap: int | None = None
+        self._share: float | None = None
+        self._admitted: set[Request] = set()
+        settings.flags.guarded += 1
+
+    def connect(self) -> None:
+        start.ensure_running(self.spec.device_ids)
+        _close_dropped()
+        self._job = start.job()
+        self.mailbox = Mailbox()
+        self.cleanup.callback(self.mailbox.close)
+        self.pool = Pool(self.spec)
+        self.cleanup.callback(self.pool.close)
+
+    def outlive_call(self, owner: object) -> None:
+        """Stay open until `close`, or until the owner is found dropped, or this process or its trial ends."""
+        _owners[self] = weakref.ref(owner)
+        self.cleanup.callback(_owners.pop, self)
+        atexit.register(self.close)
+        self.cleanup.callback(atexit.unregister, self.close)
+        worker.at_stop.append(self.close)
+        self.cleanup.callback(worker.at_stop.remove, self.close)
+
+    @property
+    def is_live(self) -> bool:
+        """Whether the Ray that this run began on is still there. When it goes, so does all that the run held."""
+        return ray.is_initialized() and self._job == start.job()
+
+    def gpus(self, setting: float | str | None) -> float:
+        """What a worker gets, given the settled `gpus_per_worker`."""
+        if self.on_cpu:
+            return 0
+        if not isinstance(setting, str):
+            return 1 if setting is None else setting
+        if self._share is None:
+            self._claim_idle(None, 1)
+            self._share, cap = self.pool.packing()
+            self._cap = cap or None
+        return self._share
+
+    def fill(self, bundle: fit.Bundle, selector: fit.Selector | None = None, strategy: str = "PACK") -> int:
+        """How many workers `num_workers="all"` comes to. At least one, so that a misfit gets explained."""
+        if not bundle.get("GPU"):
+            return 1
+        self._claim_idle(None, 1)
+        return max(fit.slots(self.pool.nodes(), bundle, selector, strategy), 1)
+
+    def admit(self, request: Request, copies: int | None = 1) -> None:
+        """Raise if a request can never fit. `copies` of it are to run at once; None if that is unlimited."""
+        if request in self._admitted:
+            return
+        if request.gpus:
+            if model := next(filter(None, map(accelerator_in, request.bundles)), None):
+                self.pool.narrow(model=model)
+            self._claim_idle(*cards_for(request, copies))
+        self.pool.admit(request)
+        self._admitted.add(request)
+
+    def _claim_idle(self, most: int | None, per_worker: int) -> None:
+        for line in self.pool.claim_idle(most, per_worker) if self.pool.wants_idle else ():
+            self.journal.say(line)
+
+    def falls_back(self, error: RayGpuError) -> bool:
+        """Switch to the CPU, with a warning, if the spec allows that and this error calls for it."""
+        if self.on_cpu or self.spec.fallback != "cpu" or not error.no_usable_gpu:
+            return False
+        self.on_cpu = True
+        self.journal.warn(list(error.findings), 'The run goes on with the CPU, as fallback="cpu" allows.')
+        return True
+
+    def announce(self, who: str, gpus: float, remark: str = "") -> None:
+        """Log the plan, in one line."""
+        where = f"with {settings.gpus_text(gpus)} each, on {self.pool.description()}" if gpus else "on the CPU"
+        if not (gpus or remark or self.on_cpu) and self.spec.device_ids:
+            remark = ", as was chosen, so device_ids does not apply"
+        self.journal.run.plan = f"{who} {where}{remark}."
+        self.journal.say(self.journal.run.plan)
+
+    @property
+    def terms(self) -> Terms:
+        return Terms(self.spec, self.pool, self.mailbox, self._cap)
+
+    def __enter__(self) -> Run:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close(error)
+
+    def close(self, error: BaseException | None = None) -> None:
+        if self.journal.run.end is not None:
+            return
+        try:
+            if self.is_live:
+                self.cleanup.close()
+        except RayGpuError as late:
+            if error is None:
+                error = late
+                raise
+        finally:
+            self.journal.close(error, interrupted=self.interrupted)

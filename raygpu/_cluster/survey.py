@@ -1,0 +1,82 @@
+"""Looking at a node's cards from the node itself, without touching CUDA."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from raygpu._check import assignment
+from raygpu._check.mailbox import on_node
+from raygpu._cluster.log import say
+from raygpu._cluster.shipping import call_on, shipped
+from raygpu._devices.idle import Claims
+from raygpu._devices.machine import Machine
+from raygpu._devices.nvml import Card
+from raygpu.errors import listed
+
+_NOTICE_S = 30
+
+
+@dataclass(frozen=True)
+class Survey:
+    machine: Machine
+    """With the mask that the node's Ray was started with."""
+    cards: Mapping[str, Card]
+    """The cards that Ray hands out there, by Ray's id."""
+
+
+def look(gpu_count: int) -> Survey:
+    entries = assignment.raylet_entries()
+    machine = Machine.here(None if entries is None else ",".join(entries))
+    ray_ids = [str(number) for number in range(gpu_count)] if entries is None else entries[:gpu_count]
+    return Survey(machine, dict(zip(ray_ids, assignment.cards_of(machine, ray_ids), strict=True)))
+
+
+def survey(gpu_counts: Mapping[str, int], timeout_s: float) -> dict[str, Survey | None]:
+    """Look at these nodes, side by side. A node that dies or does not answer gives None."""
+    _wait({node_id: call_on(node_id, bool) for node_id in gpu_counts}, math.inf)  # a runtime_env can take minutes
+    futures = {node_id: call_on(node_id, look, count) for node_id, count in gpu_counts.items()}
+    _wait(futures, timeout_s)
+    return {node_id: _result(future) for node_id, future in futures.items()}
+
+
+def _wait(futures: Mapping[str, Any], timeout_s: float) -> None:
+    start, notices = time.monotonic(), 1
+    while futures and (waited := time.monotonic() - start) < timeout_s:
+        late = ray.wait(list(futures.values()), num_returns=len(futures), timeout=1)[1]
+        # A task for a node that has left would wait for ever.
+        alive = {node["NodeID"]: node["NodeManagerHostname"] for node in ray.nodes() if node["Alive"]} if late else {}
+        futures = {node_id: future for node_id, future in futures.items() if future in late and node_id in alive}
+        if futures and waited > notices * _NOTICE_S:
+            notices += 1
+            hosts = listed([alive[each] for each in futures])
+            say(f"waiting for {waited:.0f} s for a worker on {hosts} to list its cards.")
+
+
+def _result(future: Any) -> Survey | None:
+    try:
+        result: Survey = ray.get(future, timeout=0)
+    except (ray.exceptions.GetTimeoutError, ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError):
+        ray.cancel(future, force=True)
+        return None
+    return result
+
+
+def claim_idle(
+    node_id: str, cards: Sequence[Card], most: int | None, own_pids: Sequence[int]
+) -> tuple[Any, list[Card], list[str]]:
+    """Claim idle cards on a node. Returns the actor whose life holds the claims, and what `Claims.take` does."""
+    new_claims = shipped(Claims)
+
+    class RayGpuClaims:
+        def take(self, *args: Any) -> Any:
+            self.claims = new_claims()
+            return self.claims.take(*args)
+
+    actor: Any = ray.remote(RayGpuClaims).options(**on_node(node_id)).remote()
+    return actor, *ray.get(actor.take.remote(cards, most, own_pids))
