@@ -1,0 +1,1 @@
+"""The RLlib adapter. For RLlib's own names, import from `ray.rllib`."""

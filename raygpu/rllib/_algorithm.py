@@ -1,0 +1,131 @@
+"""GpuAlgorithm: an RLlib algorithm whose learners and runners are on checked and pinned GPUs."""
+
+from __future__ import annotations
+
+import functools
+import os
+import posixpath
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow.fs
+import ray
+from ray import cloudpickle
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.utils.checkpoints import get_checkpoint_info
+from ray.tune.registry import get_trainable_cls
+
+from raygpu._cluster import hooks
+from raygpu._cluster.run import Run
+from raygpu._cluster.settings import Settings
+from raygpu.errors import RayGpuError
+from raygpu.rllib import _config, _private
+from raygpu.rllib._guarded import Construct, build, guarded
+from raygpu.rllib._local import seat_learner
+from raygpu.rllib._own_crew import OwnCrew
+from raygpu.spec import Resources
+
+
+class GpuAlgorithm:
+    """Builds `config`'s algorithm, or `algo`, with its learners on the GPUs that `resources` asks for.
+
+    The result is an instance of that class, with a `.gpu_report`. With no GPU setting anywhere, the learner gets
+    one GPU. `config` is not changed. Call `stop()` to release the cards.
+    """
+
+    def __new__(  # type: ignore[misc]
+        cls,
+        config: AlgorithmConfig | Mapping[str, Any],
+        resources: Resources = None,
+        algo: type[Algorithm] | str | None = None,
+    ) -> Algorithm:
+        base = algo or getattr(config, "algo_class", None)
+        if isinstance(base, str):
+            base = get_trainable_cls(base)
+        if not (isinstance(base, type) and issubclass(base, Algorithm)):
+            raise TypeError(
+                f"GpuAlgorithm needs a config such as PPOConfig(), or an Algorithm class as `algo`; got {base!r}"
+            )
+        algorithm: Algorithm = for_driver(base, resources)(config)
+        return algorithm
+
+    @staticmethod
+    def from_checkpoint(path: Any, resources: Resources = None, *, filesystem: Any = None) -> Algorithm:
+        """Open a checkpoint of raygpu's or of plain RLlib's. `resources` overrides the GPU counts that were saved."""
+        hooks.require(_private.HOOKS)
+        spec = Settings(resources).spec
+        if hasattr(path, "to_directory"):  # a Checkpoint
+            path, filesystem = path.path, path.filesystem
+        path = os.fspath(path)
+        if filesystem is None:
+            is_uri = "://" in path
+            filesystem, path = pyarrow.fs.FileSystem.from_uri(
+                path if is_uri else os.path.abspath(os.path.expanduser(path))
+            )
+        constructor = posixpath.join(path, Algorithm.CLASS_AND_CTOR_ARGS_FILE_NAME)
+        if not filesystem.get_file_info(constructor).is_file:
+            if not filesystem.get_file_info(posixpath.join(path, "rllib_checkpoint.json")).is_file:
+                raise FileNotFoundError(f"{path} is not the folder of an RLlib algorithm's checkpoint")
+            state = Algorithm._checkpoint_info_to_algorithm_state(get_checkpoint_info(path, filesystem))
+            base, config = state["algorithm_class"], state["config"]
+        else:
+            with filesystem.open_input_stream(constructor) as file:
+                saved = cloudpickle.loads(file.read())
+            state, base, config = None, saved["class"], saved["ctor_args_and_kwargs"][0][0]
+        algorithm: Any = GpuAlgorithm(_config.overridable(_config.as_object(base, config), spec), resources, base)
+        try:
+            if state is None:
+                algorithm.restore_from_path(path, filesystem=filesystem)
+            else:
+                algorithm.__setstate__(state)
+        except BaseException:
+            algorithm.stop()
+            raise
+        return algorithm  # type: ignore[no-any-return]
+
+
+def for_driver(base: Any, resources: Resources = None) -> Any:
+    hooks.require(_private.HOOKS)
+    base = getattr(base, "_raygpu_base", base)
+    return guarded(base, functools.partial(_build, base, Settings(resources)))
+
+
+def _build(base: Any, settings: Settings, algorithm: Any, config: Any, construct: Construct) -> None:
+    run = Run(settings)
+    algorithm.gpu_report = run.journal.report
+    try:
+        run.connect()
+        try:
+            _attempt(run, base, algorithm, config, construct)
+        except RayGpuError as error:
+            if not run.falls_back(error):
+                raise
+            _attempt(run, base, algorithm, config, construct)
+    except BaseException as error:
+        _keep_report(run, algorithm)
+        run.close(error)
+        raise
+    _keep_report(run, algorithm)
+    run.journal.save()
+    run.outlive_call(algorithm)
+
+
+def _keep_report(run: Run, algorithm: Any) -> None:
+    if folder := getattr(algorithm, "_logdir", None):
+        run.journal.keep_in(pyarrow.fs.LocalFileSystem(), folder)
+
+
+def _attempt(run: Run, base: Any, algorithm: Any, given: Any, construct: Construct) -> None:
+    plan = _config.plan(run, base, given)
+    config = _config.changed(_config.as_object(base, given), plan.changes)
+    config.algo_class = config.algo_class or base  # or RLlib would put the guarded class there, and so in checkpoints
+    if request := _config.request_outside_tune(base, config, plan.accelerator_type):
+        run.admit(request)
+    learners = f"{plan.learners} RLlib learner{'s' * (plan.learners > 1)}" if plan.learners else "RLlib's local learner"
+    run.announce(learners, plan.gpus, f"; env runners with {plan.runner_gpus:g} GPU each" if plan.runner_gpus else "")
+    crew = OwnCrew(run, plan.accelerator_type)
+    if plan.gpus and not plan.learners:
+        in_worker = ray.get_runtime_context().worker.mode == ray.WORKER_MODE
+        crew.seats = crew.own_seats(plan.gpus) if in_worker else seat_learner(run, plan)
+    build(algorithm, crew, config, construct)

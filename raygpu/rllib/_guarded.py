@@ -1,0 +1,140 @@
+"""The subclass that stands in for the user's algorithm class, in the driver or in a trial."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from ray.rllib.utils.checkpoints import Checkpointable
+
+from raygpu._cluster import hooks
+from raygpu._cluster.shipping import named_like, shipped
+from raygpu.rllib import _private
+from raygpu.rllib._crew import Crew
+from raygpu.rllib._roles import Learners, Runners, posing_as
+from raygpu.rllib._verify import collect_usage, verify
+
+Construct = Callable[[Any], None]
+"""Runs the user's constructor with a config."""
+
+Builder = Callable[[Any, Any, Construct], None]
+"""Given the new algorithm and the user's config, sees to the cards and calls `build`."""
+
+
+def build(algorithm: Any, crew: Crew, config: Any, construct: Construct) -> None:
+    """Construct an algorithm with its roles guarded, then verify its models. A failure leaves no actor behind."""
+    algorithm._raygpu_crew = crew
+    with contextlib.ExitStack() as swaps:
+        swaps.enter_context(_private.RUNNER_GROUP.using(functools.partial(Runners, crew)))
+        swaps.enter_context(_private.EXECUTOR.using(functools.partial(Learners, crew)))
+        if crew.seats:  # in a driver RLlib would index the mask with local_gpu_idx, which checkpoints keep
+            swaps.enter_context(_private.LEARNER_DEVICE.using(lambda *_: torch.device("cuda", crew.seats[0].ordinal)))
+        if crew.seats and crew.seats[0].ordinal:
+            swaps.enter_context(_new_threads_on(crew.seats[0].ordinal))
+        try:
+            construct(config)
+            verify(algorithm, crew.seats)
+        except BaseException:
+            for name in ("env_runner_group", "eval_env_runner_group"):
+                with contextlib.suppress(Exception):  # it may be half built
+                    getattr(algorithm, name)._worker_manager.clear()
+            with contextlib.suppress(Exception):
+                algorithm.learner_group.shutdown()
+            raise
+
+
+@contextlib.contextmanager
+def _new_threads_on(ordinal: int) -> Iterator[None]:
+    """IMPALA and APPO learn in threads of their own, where plain "cuda" would be cuda:0, allowed or not."""
+    earlier = threading.getprofile()
+
+    def on_first_call(*_: object) -> None:  # the one hook that Python runs inside each new thread
+        sys.setprofile(earlier)
+        torch.cuda.set_device(ordinal)
+
+    threading.setprofile(on_first_call)
+    try:
+        yield
+    finally:
+        threading.setprofile(earlier)
+
+
+def _build_in_trial(algorithm: Any, config: Any, construct: Construct) -> None:
+    build(algorithm, Crew(), config, construct)
+
+
+def for_trial(base: Any) -> Any:
+    hooks.require(_private.HOOKS)
+    return guarded(base, _build_in_trial)
+
+
+def _policy_config(algorithm: Any, config: Any) -> Any:
+    from raygpu.rllib._config import for_policy  # not at the top: a trial has no other use for the core
+
+    return for_policy(config, vars(algorithm.config))
+
+
+def guarded(base: Any, builder: Builder) -> Any:
+    """A subclass of `base`. For a trial it is pickled by value, and reaches raygpu through `shipped` alone."""
+    start, pose, policy_config = shipped(builder), shipped(posing_as), shipped(_policy_config)
+    look, collect = shipped(verify), shipped(collect_usage)
+
+    class Guarded(base):  # type: ignore[misc]
+        _raygpu_base = base
+
+        def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+            start(self, config, lambda final: super(Guarded, self).__init__(final, *args, **kwargs))
+
+        def restore_env_runners(self, env_runner_group: Any) -> Any:
+            if not getattr(env_runner_group, "on_gpu", False):
+                return super().restore_env_runners(env_runner_group)
+            self._raygpu_crew.catch_up()
+            env_runner_group.mend()
+            if restored := super().restore_env_runners(env_runner_group):
+                look(self, self._raygpu_crew.seats)
+            return restored
+
+        def add_module(self, *args: Any, **kwargs: Any) -> Any:
+            result = super().add_module(*args, **kwargs)
+            look(self, self._raygpu_crew.seats)
+            return result
+
+        def add_policy(self, *args: Any, **kwargs: Any) -> Any:
+            if kwargs.get("config") is not None:
+                kwargs["config"] = policy_config(self, kwargs["config"])
+            result = super().add_policy(*args, **kwargs)
+            look(self, self._raygpu_crew.seats)
+            return result
+
+        def restore_from_path(self, *args: Any, **kwargs: Any) -> None:
+            if self.env_runner_group is None:  # an offline algorithm, for which RLlib's own method fails
+                Checkpointable.restore_from_path(self, *args, **kwargs)
+            else:
+                super().restore_from_path(*args, **kwargs)
+            look(self, self._raygpu_crew.seats)
+
+        def __setstate__(self, state: Any) -> None:
+            super().__setstate__(state)
+            look(self, self._raygpu_crew.seats)
+
+        def __getstate__(self) -> Any:
+            return {**super().__getstate__(), "algorithm_class": base}
+
+        def save_to_path(self, *args: Any, **kwargs: Any) -> Any:
+            with pose(self, base):
+                return base.save_to_path(self, *args, **kwargs)
+
+        def cleanup(self) -> None:
+            with contextlib.suppress(Exception):  # a report never fails a run
+                collect(self)
+            try:
+                super().cleanup()
+            finally:
+                self._raygpu_crew.close()
+
+    return named_like(base, Guarded)
