@@ -1,0 +1,37 @@
+"""The private parts of Ray Train that raygpu leans on."""
+
+from __future__ import annotations
+
+from raygpu._cluster import hooks
+
+_EXECUTION = "ray.train.v2._internal.execution"
+_TRAINER = "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer"
+
+PLACEMENT_GROUP = f"{_EXECUTION}.worker_group.worker_group:placement_group"
+HOOKS = (
+    PLACEMENT_GROUP,
+    f"{_TRAINER}._initialize_and_run_controller",
+    f"{_EXECUTION}.callback:WorkerGroupCallback.after_worker_group_start",
+    f"{_EXECUTION}.callback:WorkerGroupCallback.before_worker_group_shutdown",
+    f"{_EXECUTION}.callback:WorkerGroupCallback.after_worker_group_poll_status",
+    f"{_EXECUTION}.callback:ControllerCallback.before_controller_shutdown",
+    f"{_EXECUTION}.callback:ControllerCallback.before_controller_abort",
+    f"{_EXECUTION}.callback:ReportCallback.after_report",
+    f"{_EXECUTION}.failure_handling:FailurePolicy.make_decision",
+    f"{_EXECUTION}.scaling_policy:ScalingPolicy.make_decision_for_non_running_worker_group",
+    f"{_EXECUTION}.scaling_policy:ScalingPolicy.make_decision_for_running_worker_group",
+    f"{_EXECUTION}.worker_group:WorkerGroup.execute_async",
+    f"{_EXECUTION}.worker_group:WorkerGroup.execute_single_async",
+)
+
+
+def replica_hooks() -> tuple[str, ...]:
+    """A Ray that can replace some of a group's workers must tell of it. Ray 2.55 cannot."""
+    can_replace = any("replace_replica" in name for name in dir(hooks.find(f"{_EXECUTION}.worker_group:WorkerGroup")))
+    return (f"{_EXECUTION}.callback:ReplicaGroupCallback.after_replica_group_start",) * can_replace
+
+
+def require() -> None:
+    if not hooks.find("ray.train.v2._internal.constants:is_v2_enabled")():
+        raise hooks.unsupported("Ray Train v1 is switched on.", "unset RAY_TRAIN_V2_ENABLED, or set it to 1.")
+    hooks.require(HOOKS + replica_hooks())

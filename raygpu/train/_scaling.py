@@ -1,0 +1,154 @@
+"""From a spec and a ScalingConfig to the ScalingConfig that Ray gets."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import ray.train
+
+from raygpu._cluster.fit import Request
+from raygpu._cluster.log import say
+from raygpu._cluster.run import Run
+from raygpu._cluster.settings import Settings, accelerator_in, conflict, refuse_misspelt, with_accelerator
+from raygpu.errors import fault
+
+
+class Unsaid(int):
+    """A false `use_gpu` that nobody wrote. Being a value, it survives `dataclasses.replace` and pickling."""
+
+    def __repr__(self) -> str:
+        return "False"
+
+
+class Chosen(int):
+    """A false `use_gpu` that the user wrote."""
+
+    def __repr__(self) -> str:
+        return "False"
+
+
+def noting_use_gpu(init: Callable[..., None]) -> Callable[..., None]:
+    """Wrap `ScalingConfig.__init__`, so that an explicit `use_gpu=False` can be told from the default."""
+
+    @functools.wraps(init)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        kwargs.update(zip([field.name for field in dataclasses.fields(self)], args, strict=False))
+        said = kwargs.get("use_gpu", Unsaid())
+        if isinstance(said, Unsaid):
+            resources = kwargs.get("resources_per_worker")
+            kwargs["use_gpu"] = True if isinstance(resources, dict) and resources.get("GPU") else said
+        elif not said:
+            kwargs["use_gpu"] = Chosen()
+        init(self, **kwargs)
+
+    return __init__
+
+
+class ScalingConfig(ray.train.ScalingConfig):
+    """Ray's ScalingConfig. Leaving `use_gpu` out means one GPU a worker, and `use_gpu=False` means the CPU."""
+
+    __module__ = "raygpu.train"
+    vars().update(__init__=noting_use_gpu(ray.train.ScalingConfig.__init__))  # so type checkers keep Ray's signature
+
+    @property
+    def elasticity_enabled(self) -> bool:
+        say_unguarded("this trainer")  # Ray's own trainers read it; a guarded one hands Ray a `plain` config
+        return bool(super().elasticity_enabled)  # type: ignore[misc]  # mypy sees Train v1's class
+
+
+@functools.cache
+def say_unguarded(trainer: str) -> None:
+    if not ray.is_initialized() or not ray.get_runtime_context().get_actor_id():  # not again in Train's controller
+        say(f"{trainer} is not guarded: its GPUs are neither checked nor turned on. Only TorchTrainer is guarded.")
+
+
+def plain(config: Any, **changes: Any) -> Any:
+    """A ScalingConfig that holds nothing of raygpu's, whatever has been done to the class."""
+    values = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)} | changes
+    result = ray.train.ScalingConfig(**values)
+    result.use_gpu = bool(result.use_gpu)
+    return result
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The settled settings, before the cluster has had its say on "auto" and "all"."""
+
+    config: Any
+    gpus: float | str | None
+    workers: int | tuple[int, int] | str
+    cpus: float | None
+    accelerator_type: str | None
+
+
+def settle(settings: Settings, config: Any) -> Wishes:
+    """Join the spec and the user's config. Raises `conflicting-settings`."""
+    settings.refuse("gpus_per_env_runner", "Train has no env runners", "leave it out.")
+    if isinstance(config.use_gpu, str):
+        raise conflict(f"use_gpu={config.use_gpu!r} is text, which Ray takes as true.", "write True or False.")
+    if config.use_tpu:
+        raise conflict("use_tpu=True, and raygpu guards GPUs.", "use Ray's own TorchTrainer for TPUs.")
+    resources = dict(config.resources_per_worker or {})
+    refuse_misspelt(resources)
+    if isinstance(config.use_gpu, Chosen):
+        gpus = settings.settle("gpus_per_worker", 0, "ScalingConfig has use_gpu=False")
+    elif "GPU" in resources or not config.use_gpu or settings.spec.gpus_per_worker != 0:
+        gpus = settings.settle("gpus_per_worker", resources.get("GPU"), f"ScalingConfig has {resources}")
+    else:  # use_gpu=True says "some", which agrees with any amount but none
+        gpus = settings.settle("gpus_per_worker", 1, "ScalingConfig has use_gpu=True")
+    said = None if config.num_workers == 1 else config.num_workers
+    workers = settings.settle("num_workers", said, f"ScalingConfig has num_workers={said}")
+    if workers == 0:
+        raise conflict("num_workers=0, and Train has no local worker.", "ask for 1 or more.")
+    model = config.accelerator_type or accelerator_in(resources)
+    return Wishes(
+        config,
+        gpus,
+        workers or 1,
+        settings.settle("cpus_per_worker", resources.get("CPU"), f"ScalingConfig has {resources}"),
+        settings.settle("accelerator_type", model, f"ScalingConfig has accelerator_type={model!r}"),
+    )
+
+
+def scale(wishes: Wishes, gpus: float, run: Run | None = None) -> Any:
+    """The config for workers with this many GPUs. Without a run, "all" stands at one worker."""
+    config = wishes.config
+    resources = {name: n for name, n in (config.resources_per_worker or {}).items() if name not in ("GPU", "CPU")}
+    resources = with_accelerator(resources, None)
+    cpus = 1 if wishes.cpus is None and not gpus else wishes.cpus  # as in Ray
+    resources |= {name: amount for name, amount in (("GPU", gpus), ("CPU", cpus)) if amount}
+    model = wishes.accelerator_type if gpus else None
+    workers = wishes.workers
+    if isinstance(workers, str):
+        selector = config.label_selector if isinstance(config.label_selector, dict) else None
+        workers = run.fill(with_accelerator(resources, model), selector, config.placement_strategy) if run else 1
+    return plain(
+        config, use_gpu=bool(gpus), resources_per_worker=resources, num_workers=workers, accelerator_type=model
+    )
+
+
+def request_for(config: Any, workers: int) -> Request:
+    selectors = config.label_selector
+    selectors = [selectors] * workers if isinstance(selectors, dict) else (selectors or [])[:workers]
+    bundle = with_accelerator(config.resources_per_worker, config.accelerator_type)
+    return Request([bundle] * workers, config.placement_strategy, selectors)
+
+
+def refuse_shared_ranks(config: Any, gpu_nodes: int) -> None:
+    """Ray packs shares of a half or less onto one card, where NCCL would fail or hang at the first collective."""
+    share, strategy = config.resources_per_worker.get("GPU", 0), config.placement_strategy
+    apart = strategy == "STRICT_SPREAD" or (strategy == "SPREAD" and gpu_nodes >= config.max_workers)
+    if 0 < share <= 0.5 and config.max_workers > 1 and not apart:
+        raise shared_ranks(f"{config.max_workers} workers with {share:g} GPU each would be packed onto one card")
+
+
+def shared_ranks(found: str) -> Exception:
+    return fault(
+        "shared-device",
+        f"{found}, and NCCL allows one rank a card.",
+        'set gpus_per_worker=1, or share cards through gloo: torch_config=TorchConfig(backend="gloo").',
+    )

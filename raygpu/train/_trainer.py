@@ -1,0 +1,177 @@
+"""GpuTrainer: Ray's TorchTrainer, on checked and pinned GPUs."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import ray
+import ray.train
+import ray.train.torch
+from ray.train.torch import TorchConfig
+
+from raygpu._cluster.run import Run
+from raygpu._cluster.settings import Settings, conflict, refuse_mask_in
+from raygpu._cluster.shipping import shipped
+from raygpu.errors import RayGpuError, error_for
+from raygpu.report import GpuReport
+from raygpu.spec import Resources
+from raygpu.train import _private, _scaling
+
+if TYPE_CHECKING:
+    from ray.train import DataConfig, Result, RunConfig, ScalingConfig
+
+_RELAY_S = 0.5
+
+
+class GpuTrainer(ray.train.torch.TorchTrainer):
+    """A `TorchTrainer` whose workers each get, and verify, the GPUs that `resources` asks for.
+
+    With no GPU setting anywhere, each worker gets one GPU. All other arguments are `TorchTrainer`'s, and none
+    of them is changed. `fit()` returns Ray's `Result`, and raises a `RayGpuError` if the GPUs cannot be had.
+    """
+
+    gpu_report: GpuReport | None = None
+    """The record of the last `fit()`."""
+
+    # Type checkers see Train v1's class as the base, which has none of these.
+    run_config: Any
+    train_run_context: Any
+
+    def __init__(
+        self,
+        train_loop_per_worker: Callable[[], Any] | Callable[[dict[str, Any]], Any],
+        *,
+        resources: Resources = None,
+        train_loop_config: dict[str, Any] | None = None,
+        torch_config: TorchConfig | None = None,
+        scaling_config: ScalingConfig | None = None,
+        run_config: RunConfig | None = None,
+        datasets: dict[str, Any] | None = None,
+        dataset_config: DataConfig | None = None,
+        **torch_trainer_arguments: Any,
+    ) -> None:
+        _private.require()
+        self._settings = Settings(resources)
+        self._wishes = _scaling.settle(self._settings, scaling_config or ray.train.ScalingConfig())
+        self._torch_config = torch_config or TorchConfig()
+        refuse_mask_in(getattr(run_config, "worker_runtime_env", None), "worker_runtime_env")
+        gpus = self._wishes.gpus
+        scaling = _scaling.scale(self._wishes, 1 if gpus is None or isinstance(gpus, str) else gpus)
+        super().__init__(
+            train_loop_per_worker,
+            train_loop_config=train_loop_config,
+            torch_config=self._backend_for(scaling, fell_back=False),
+            scaling_config=scaling,
+            run_config=run_config,
+            datasets=datasets,
+            dataset_config=dataset_config,
+            **torch_trainer_arguments,
+        )
+
+    def _backend_for(self, scaling: Any, *, fell_back: bool) -> TorchConfig:
+        config = copy.copy(self._torch_config)
+        if config.backend == "nccl" and not scaling.use_gpu and not fell_back:
+            raise conflict('the run is on the CPU, but TorchConfig has backend="nccl".', "leave the backend out.")
+        if not config.backend or (fell_back and "nccl" in config.backend):
+            config.backend = "nccl" if scaling.use_gpu else "gloo"
+        return config
+
+    def fit(self) -> Result:
+        """Train, as `TorchTrainer.fit` does."""
+        with Run(self._settings) as run:
+            self._run, self.gpu_report = run, run.journal.report
+            try:
+                storage = self.run_config.storage_context
+                run.journal.keep_in(storage.storage_filesystem, storage.experiment_fs_path)
+                run.connect()
+                try:
+                    return self._attempt(run)
+                except RayGpuError as error:
+                    if not run.falls_back(error):
+                        raise
+                return self._attempt(run)
+            finally:
+                del self._run
+
+    def _attempt(self, run: Run) -> Result:
+        from raygpu.train._controller import cause_of  # it imports the hooks that __init__ has verified
+
+        gpus = run.gpus(self._wishes.gpus)
+        scaling = self.scaling_config = _scaling.scale(self._wishes, gpus, run)
+        self.backend_config = self._backend_for(scaling, fell_back=run.on_cpu)
+        self.train_run_context = replace(
+            self.train_run_context, scaling_config=scaling, backend_config=self.backend_config
+        )
+        if self._uses_nccl and run.pool.card_count():
+            _scaling.refuse_shared_ranks(scaling, len(run.pool.gpu_nodes))
+        run.admit(_scaling.request_for(scaling, scaling.min_workers), -(-scaling.max_workers // scaling.min_workers))
+        count = " to ".join(map(str, sorted({scaling.min_workers, scaling.max_workers})))
+        remark = " (use_gpu turned on)" if gpus and not self._wishes.config.use_gpu else ""
+        run.announce(f"{count} Train worker{'s' * (count != '1')}", gpus, remark)
+        first = len(run.journal.report.attempts)
+        try:
+            result = super().fit()
+        except ray.train.ControllerError as error:
+            if isinstance(cause := cause_of(error), RayGpuError):
+                raise cause.with_traceback(None) from None
+            raise
+        unused = [f for each in run.journal.report.attempts[first:] if each.started for f in each.findings]
+        if unused and run.spec.if_unused == "error":
+            raise error_for(unused)
+        return result
+
+    @property
+    def _uses_nccl(self) -> bool:
+        return "nccl" in getattr(self.backend_config, "backend", "")
+
+    def _initialize_and_run_controller(self, **arguments: Any) -> Any:
+        from raygpu.train import _controller
+
+        run = self._run
+        # First, so that the check comes before the callback that starts NCCL.
+        guard = _controller.Guard(run.terms, self.scaling_config, self._uses_nccl)
+        arguments["callbacks"] = [shipped(guard), *arguments["callbacks"]]
+        arguments["scaling_policy"] = shipped(_controller.ScalingPolicy(arguments["scaling_policy"]))
+        arguments["failure_policy"] = shipped(_controller.FailurePolicy(arguments["failure_policy"]))
+        with _Listener(functools.partial(run.journal.receive, run.mailbox)):
+            return super()._initialize_and_run_controller(**arguments)  # type: ignore[misc]
+
+
+TorchTrainer = GpuTrainer
+
+
+class _Listener(threading.Thread):
+    """Brings the controller's lines and warnings into the driver, whose own thread is waiting in Ray."""
+
+    def __init__(self, receive: Callable[[], None]) -> None:
+        super().__init__(name="raygpu-listener", daemon=True)
+        self._receive = receive
+        self._over = threading.Event()
+        self._warning: Warning | None = None
+
+    def run(self) -> None:
+        while not self._over.wait(_RELAY_S):
+            self._listen()
+
+    def _listen(self) -> None:
+        try:
+            self._receive()
+        except Warning as warning:  # the user's filter has made it an error
+            self._warning = warning
+        except ray.exceptions.RayError:
+            self._over.set()
+
+    def __enter__(self) -> None:
+        self.start()
+
+    def __exit__(self, kind: object, *details: object) -> None:
+        self._over.set()
+        self.join()
+        self._listen()
+        if self._warning and not kind:
+            raise self._warning

@@ -1,0 +1,13 @@
+"""`ray.tune`, with `Tuner`, `run` and `with_resources` guarded."""
+
+from typing import TYPE_CHECKING
+
+from raygpu._mirror import mirror
+from raygpu.tune._tuner import Tuner as Tuner
+from raygpu.tune._tuner import run as run
+from raygpu.tune._tuner import with_resources as with_resources
+
+if TYPE_CHECKING:  # last, as a type checker keeps the first meaning of a name
+    from ray.tune import *  # type: ignore[assignment]  # noqa: F403
+
+mirror(__name__)

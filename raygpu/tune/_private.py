@@ -1,0 +1,35 @@
+"""The private parts of Ray Tune that raygpu leans on."""
+
+from __future__ import annotations
+
+from raygpu._cluster import hooks
+
+_CONTROLLER = "ray.tune.execution.tune_controller:TuneController"
+_MANAGER = "ray.air.execution._internal.actor_manager:RayActorManager"
+_CONTROLLER_METHODS = (
+    "step add_trial checkpoint cleanup _schedule_trial_actor _actor_started _actor_failed _actor_stopped "
+    "_trial_task_failure _try_recover _unstage_trial_with_resources"
+)
+
+CONTROLLER = hooks.Swap("ray.tune.tune:TuneController")
+STORAGE = "ray.train._internal.storage:get_fs_and_path"
+HOOKS = (
+    CONTROLLER.hook,
+    STORAGE,
+    "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer.fit",
+    *(f"{_CONTROLLER}.{name}" for name in _CONTROLLER_METHODS.split()),
+    f"{_MANAGER}._cleanup_actor",
+    f"{_MANAGER}.remove_actor",
+    f"{_MANAGER}.num_live_actors",
+    f"{_MANAGER}.clear_actor_task_futures",
+    "ray.air.execution.resources.placement_group:PlacementGroupAcquiredResources",
+    "ray.tune.execution.class_cache:_ActorClassCache.get",
+    "ray.tune.experiment.trial:Trial.create_placement_group_factory",
+    "ray.tune.experiment.trial:Trial.resolve_config_placeholders",
+)
+CONTROLLER_ATTRIBUTES = (
+    "_actor_manager _class_cache _actor_to_trial _trial_to_actor _resetting_trials _staged_trials "
+    "_placeholder_resolvers _search_alg _callbacks _pending_trials_list _resources_to_pending_trials"
+).split()
+MANAGER_ATTRIBUTES = ("_pending_actors_to_attrs", "_live_actors_to_ray_actors_resources")
+TRIAL_ATTRIBUTES = ("_default_placement_group_factory", "_setup_default_resource")

@@ -1,0 +1,65 @@
+"""The class of a trial's actor: the user's trainable, with the check in front."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from raygpu._check import worker
+from raygpu._cluster.shipping import named_like, shipped
+from raygpu.errors import RayGpuError
+from raygpu.tune._resources import is_algorithm
+
+
+def checked(trainable: Any) -> Any:
+    """A subclass that starts the user's code only after a passed check.
+
+    After a failed one the actor stays quiet, since Ray would print a traceback for an exception. The driver has the
+    outcome by then, and ends the actor. The class is pickled by value, and reaches raygpu through `shipped` alone.
+    """
+    check, finish, check_failed = shipped(worker.check), shipped(worker.end_trial), shipped(worker.CheckFailed)
+    raygpu_error, give_up = shipped(RayGpuError), shipped(worker.give_up)
+    base: Any = trainable
+    if is_algorithm(trainable):
+        from raygpu.rllib._guarded import for_trial
+
+        base = for_trial(trainable)
+
+    def progress(trial: Any) -> int:
+        return int(getattr(trial, "_iteration", 0))
+
+    def has_reported(trial: Any) -> bool:
+        return progress(trial) > 0 or getattr(trial, "_last_training_result", None) is not None
+
+    class Checked(base):  # type: ignore[misc]
+        def __init__(self, *args: Any, raygpu_order: Any, raygpu_prepare: Any = None, **kwargs: Any) -> None:
+            self._raygpu_order, self._raygpu_started = raygpu_order, False
+            if check(raygpu_order, functools.partial(progress, self)):
+                return
+            if raygpu_prepare:
+                raygpu_prepare()
+            try:
+                super().__init__(*args, **kwargs)
+            except check_failed:  # in a learner or env runner
+                return
+            except raygpu_error as error:
+                give_up(raygpu_order, error)
+                return
+            self._raygpu_started = True
+
+        def reset(self, *args: Any, **kwargs: Any) -> Any:
+            finish(conclusive=has_reported(self))
+            reset = (
+                super().reset(*args, **kwargs)
+                if not check(self._raygpu_order, functools.partial(progress, self))
+                else True
+            )
+            self._last_training_result = None
+            return reset
+
+        def stop(self) -> None:
+            finish(conclusive=has_reported(self))
+            if self._raygpu_started:
+                super().stop()
+
+    return named_like(trainable, Checked)

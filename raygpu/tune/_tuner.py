@@ -1,0 +1,147 @@
+"""gpu_tuner, and the guarded `tune.run` and `tune.with_resources`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import posixpath
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, cast, overload
+
+import ray.tune
+
+from raygpu._cluster import hooks, settings
+from raygpu._cluster.journal import stored_spec
+from raygpu._cluster.log import say
+from raygpu._cluster.run import Run
+from raygpu._cluster.settings import Settings
+from raygpu.report import GpuReport
+from raygpu.spec import Resources
+from raygpu.tune import _private, _resources
+
+if TYPE_CHECKING:
+    from ray.tune import PlacementGroupFactory, ResultGrid, RunConfig, TuneConfig
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R", covariant=True)
+_T = TypeVar("_T")
+
+
+def _settings(resources: Resources) -> Settings:
+    return Settings(resources, {"gpus_per_worker": 0} if settings.flags.in_trial else None)
+
+
+def _not_about_idle_gpus(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith("Tune detects GPUs, but no trials are using GPUs")
+
+
+@contextlib.contextmanager
+def _guarding(run: Run) -> Iterator[None]:
+    """Inside, a sweep that Tune starts on this thread is checked and pinned."""
+    from raygpu.tune._controller import Controller  # it imports the hooks, which must be verified first
+
+    logger = logging.getLogger("ray.tune.tune")
+    with run, _private.CONTROLLER.using(functools.partial(Controller, run)):
+        run.connect()
+        logger.addFilter(_not_about_idle_gpus)  # Tune says so before the trials' resources are set
+        try:
+            yield
+        finally:
+            logger.removeFilter(_not_about_idle_gpus)
+
+
+class Tuner(ray.tune.Tuner):
+    """A `Tuner` whose trials each get, and verify, the GPUs that `resources` asks for.
+
+    With no GPU setting anywhere, each trial gets one GPU. All other arguments are `Tuner`'s. `fit()` returns
+    Ray's `ResultGrid`, and raises a `RayGpuError` if the GPUs cannot be had.
+    """
+
+    __module__ = "raygpu.tune"
+    gpu_report: GpuReport | None = None
+    """The record of the last `fit()`, after those of the runs that it was restored from."""
+
+    def __init__(
+        self,
+        trainable: str | Callable[..., Any] | None = None,
+        *,
+        resources: Resources = None,
+        param_space: Any = None,
+        tune_config: TuneConfig | None = None,
+        run_config: RunConfig | None = None,
+        **tuner_arguments: Any,
+    ) -> None:
+        hooks.require(_private.HOOKS)
+        self._settings = _settings(resources)
+        if callable(trainable) and not _resources.is_algorithm(trainable):
+            _resources.refuse_rllib_fields(self._settings)
+        super().__init__(
+            trainable, param_space=param_space, tune_config=tune_config, run_config=run_config, **tuner_arguments
+        )
+
+    @classmethod
+    def restore(cls, path: str, trainable: Any, *args: Any, resources: Resources = None, **kwargs: Any) -> Tuner:
+        """`Tuner.restore`, with the checks. Without `resources`, the spec of the earlier run applies."""
+        hooks.require(_private.HOOKS)
+        internal: Any = ray.tune.Tuner.restore(path, trainable, *args, **kwargs)._local_tuner
+        if resources is None and (resources := stored_spec(*_folder(internal))):
+            say(f"restoring with the earlier run's {resources!r}.")
+        return cls(resources=resources, _tuner_internal=internal)
+
+    def fit(self) -> ResultGrid:
+        """Run the sweep, as `Tuner.fit` does."""
+        run = Run(self._settings)
+        self.gpu_report = run.journal.report
+        if not self._is_ray_client:
+            run.journal.keep_in(*_folder(self._local_tuner))
+        with _guarding(run):
+            return super().fit()
+
+
+def _folder(internal: Any) -> tuple[Any, str]:
+    config = internal.get_run_config()
+    filesystem, path = hooks.find(_private.STORAGE)(config.storage_path, config.storage_filesystem)
+    return filesystem, posixpath.join(path, config.name)
+
+
+gpu_tuner = Tuner
+
+
+def guarded_run(ray_run: Callable[..., Any], *args: Any, resources: Resources = None, **kwargs: Any) -> Any:
+    if _private.CONTROLLER.active:
+        return ray_run(*args, **kwargs)
+    hooks.require(_private.HOOKS)
+    if "resources_per_trial" in kwargs:
+        kwargs["resources_per_trial"] = _resources.noting_zero(kwargs["resources_per_trial"])
+    with _guarding(Run(_settings(resources))):
+        return ray_run(*args, **kwargs)
+
+
+class _AlsoTakesResources(Protocol[_P, _R]):
+    @overload
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R: ...
+
+    @overload
+    def __call__(self, *args: Any, resources: Resources, **kwargs: Any) -> _R: ...
+
+
+def _guard(ray_run: Callable[_P, _R]) -> _AlsoTakesResources[_P, _R]:
+    """Editors and type checkers see Ray's own signature."""
+
+    @functools.wraps(ray_run, assigned=["__doc__"])
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return guarded_run(ray_run, *args, **kwargs)
+
+    run.__qualname__ = "run"  # so that it pickles by name
+    return run
+
+
+run = _guard(ray.tune.run)
+
+
+def with_resources(
+    trainable: _T, resources: dict[str, float] | PlacementGroupFactory | Callable[[dict[str, Any]], Any]
+) -> _T:
+    """`tune.with_resources`, where an explicit `"gpu": 0` chooses the CPU."""
+    return cast(_T, ray.tune.with_resources(cast(Any, trainable), _resources.noting_zero(resources)))

@@ -1,0 +1,10 @@
+"""`ray.tune.schedulers`, unchanged."""
+
+from typing import TYPE_CHECKING
+
+from raygpu._mirror import mirror
+
+if TYPE_CHECKING:
+    from ray.tune.schedulers import *  # noqa: F403
+
+mirror(__name__)

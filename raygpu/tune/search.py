@@ -1,0 +1,10 @@
+"""`ray.tune.search`, unchanged."""
+
+from typing import TYPE_CHECKING
+
+from raygpu._mirror import mirror
+
+if TYPE_CHECKING:
+    from ray.tune.search import *  # noqa: F403
+
+mirror(__name__)
