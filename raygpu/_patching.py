@@ -1,0 +1,182 @@
+"""What `raygpu run` does to an unchanged script: each of Ray's entry points is led to raygpu's wrapper for it.
+
+Ray is patched as the script imports it, and no sooner, since importing Ray freezes settings that the script may yet
+put in its environment. The patches import the adapters only when called, as Ray may still be half imported here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from typing import Any
+
+from raygpu._cluster.log import say
+from raygpu._cluster.settings import CHOSEN_ZERO, flags
+from raygpu._devices import environment
+from raygpu._devices.machine import Machine, mask_for, names
+from raygpu._devices.mask import MASK, ORDER
+from raygpu.errors import RayGpuError
+from raygpu.spec import GpuSpec
+
+Patch = Callable[..., Any]
+"""Takes Ray's own function, and then the arguments of the call."""
+
+
+def install(values: Mapping[str, Any], *, train_in_tune: bool = False) -> None:
+    """`values` are the spec fields that override the script's."""
+    from wrapt import register_post_import_hook
+
+    flags.values = dict(values)
+    if train_in_tune:
+        flags.in_trial = functools.partial(_in_trial, flags.values)
+    _narrow(GpuSpec(**values).device_ids)
+    for module, patch in _PATCHES.items():
+        register_post_import_hook(patch, module)
+
+
+def _in_trial(values: dict[str, Any]) -> None:
+    flags.values = values
+    for module, patch in _PATCHES.items():
+        if module.startswith("ray.train"):
+            patch(import_module(module))
+
+
+def _narrow(device_ids: Any) -> None:
+    """Hide all but the allowed cards from the script itself. What is wrong with the ids is said when Ray starts."""
+    if device_ids in (None, "idle"):
+        return
+    flags.inherited = {name: os.environ.get(name) for name in (MASK, ORDER)}
+    machine = Machine.here(os.environ.get(MASK))
+    with contextlib.suppress(RayGpuError):
+        if isinstance(device_ids, dict):
+            from raygpu._check.order import ids_for_node
+
+            device_ids = ids_for_node(device_ids, [machine.host, machine.host.partition(".")[0]]) or None
+        if device_ids and machine.cards and not any(str(each).startswith("MIG-") for each in device_ids):
+            granted = machine.granted()
+            allowed = [card for each in device_ids for card in granted if names(each, card)]
+            environment.set_variables(mask_for(allowed, machine))
+
+    def refused(name: str, value: str | None) -> None:
+        flags.overrode("device_ids", f"it sets {name}={value!r}" if value is not None else f"it unsets {name}")
+
+    environment.keep((MASK, ORDER), refused)
+
+
+def _replace(hook: str, patch: Patch, *aliases: str) -> None:
+    """Put a patch in the place of Ray's function, also in the modules that have imported it by name."""
+    from raygpu._cluster import hooks
+
+    module, _, path = hook.partition(":")
+    owner, _, name = path.rpartition(".")
+    original = hooks.find(hook)
+    if hasattr(original, "raygpu_original"):
+        return
+
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return patch(original, *args, **kwargs)
+
+    vars(patched)["raygpu_original"] = original
+    setattr(hooks.find(f"{module}:{owner}") if owner else sys.modules[module], name, patched)
+    for alias in aliases:
+        hooks.find(f"{alias}:{name}")
+        setattr(sys.modules[alias], name, patched)
+
+
+def _construct_as(cls: Any, guarded: Callable[[Any], Any]) -> None:
+    """Make `cls(...)`, and the same for each subclass, give an instance of `guarded(that class)`."""
+    cls.__new__ = staticmethod(lambda wanted, *args, **kwargs: object.__new__(guarded(wanted)))
+
+
+def _patch_core(ray: Any) -> None:
+    def init(original: Any, address: str | None = None, **arguments: Any) -> Any:
+        from raygpu._cluster.start import start
+
+        arguments["address"] = address
+        return original(**arguments) if ray.is_initialized() else start(None, arguments)
+
+    _replace("ray._private.worker:init", init, "ray")
+
+
+def _patch_scaling(module: Any) -> None:
+    def scaling(original: Any, *args: Any, **kwargs: Any) -> None:
+        from raygpu.train._scaling import noting_use_gpu
+
+        noting_use_gpu(original)(*args, **kwargs)
+
+    _replace(f"{module.__name__}:ScalingConfig.__init__", scaling)
+
+
+def _patch_trainers(module: Any) -> None:
+    def trainer(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        from raygpu.train._scaling import plain, say_unguarded
+
+        if not hasattr(self, "gpu_report"):
+            say_unguarded(type(self).__name__)
+            if kwargs.get("scaling_config"):
+                kwargs["scaling_config"] = plain(kwargs["scaling_config"])
+        original(self, *args, **kwargs)
+
+    _replace(f"{module.__name__}:DataParallelTrainer.__init__", trainer)
+
+
+def _patch_torch(torch: Any) -> None:
+    @functools.cache
+    def guarded(wanted: Any) -> Any:
+        from raygpu.train._trainer import GpuTrainer
+
+        if issubclass(wanted, GpuTrainer):
+            return wanted
+        return GpuTrainer if wanted is torch.TorchTrainer else type(wanted.__name__, (wanted, GpuTrainer), {})
+
+    _construct_as(torch.TorchTrainer, guarded)
+
+
+def _patch_tune(tune: Any) -> None:
+    def run(original: Any, *args: Any, **kwargs: Any) -> Any:
+        from raygpu.tune._tuner import guarded_run
+
+        return guarded_run(original, *args, **kwargs)
+
+    def with_resources(original: Any, trainable: Any, resources: Any) -> Any:
+        from raygpu.tune._resources import noting_zero
+
+        return original(trainable, noting_zero(resources))
+
+    _replace("ray.tune.tune:run", run, "ray.tune", "ray.tune.impl.tuner_internal")
+    _replace("ray.tune.trainable.util:with_resources", with_resources, "ray.tune")
+
+
+def _patch_rllib(algorithm: Any) -> None:
+    def guarded(wanted: Any) -> Any:
+        from raygpu.rllib._algorithm import for_driver
+
+        return wanted if hasattr(wanted, "_raygpu_base") else for_driver(wanted)
+
+    def noting_zero(original: Any, *args: Any, **kwargs: Any) -> Any:
+        zeros = {name: CHOSEN_ZERO for name in ("num_gpus", "num_gpus_per_learner") if kwargs.get(name) == 0}
+        return original(*args, **kwargs | zeros)
+
+    _construct_as(algorithm.Algorithm, guarded)
+    for method in ("resources", "learners"):
+        _replace(f"ray.rllib.algorithms.algorithm_config:AlgorithmConfig.{method}", noting_zero)
+
+
+_PATCHES: dict[str, Callable[[Any], None]] = {
+    "ray": _patch_core,
+    "ray.train.v2.api.config": _patch_scaling,
+    "ray.train.v2.api.data_parallel_trainer": _patch_trainers,
+    "ray.train.torch": _patch_torch,
+    "ray.tune": _patch_tune,
+    "ray.rllib.algorithms.algorithm": _patch_rllib,
+}
+
+
+def say_if_idle() -> None:
+    if not flags.guarded:
+        say("nothing was guarded: this process started no TorchTrainer, Tune sweep or RLlib algorithm.")

@@ -1,0 +1,97 @@
+"""`raygpu report`: a run's record, as a table or a page."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from raygpu._devices.sizes import rough_size
+from raygpu.errors import FAULTS, describe
+
+if TYPE_CHECKING:
+    from raygpu.report import GpuReport
+
+_HEADER = ("Worker", "Node", "GPU", "Start", "Ran", "Check", "Retries", "Peak", "Used", "Outcome")
+
+
+@click.command()
+@click.argument("run_folder")
+@click.option("--html", metavar="FILE", help="Write one self-contained page with a timeline, in place of the table.")
+def report(run_folder: str, html: str | None) -> None:
+    """Show which worker of a run had which card, and what went wrong.
+
+    RUN_FOLDER is a path or a storage URI; the report file itself will do too.
+    """
+    from raygpu.cli import timeline
+    from raygpu.report import FILE_NAME, GpuReport
+
+    path = run_folder if "://" in run_folder else os.path.expanduser(run_folder)
+    if not (os.path.isfile(path) or path.endswith(FILE_NAME)):
+        path = posixpath.join(path, FILE_NAME)
+    try:
+        record = GpuReport.parse(_read(path))
+    except FileNotFoundError:
+        raise click.ClickException(f"there is no {path!r}. Give the run's folder, STORAGE_PATH/NAME.") from None
+    except (OSError, ValueError) as error:
+        raise click.ClickException(f"cannot read {path!r}: {error}") from None
+    if html is None:
+        _show(record)
+        return
+    try:
+        if os.path.exists(html) and os.path.exists(path) and os.path.samefile(html, path):
+            raise click.ClickException(f"{html!r} is the report itself; choose another name for the page.")
+        Path(html).write_text(timeline.page(record, run_folder), encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise click.ClickException(f"cannot write {html!r}: {error.strerror}") from None
+
+
+def _read(path: str) -> bytes:
+    if "://" not in path:
+        return Path(path).read_bytes()
+    import pyarrow.fs
+
+    filesystem, inner = pyarrow.fs.FileSystem.from_uri(path)
+    with filesystem.open_input_stream(inner) as file:
+        return bytes(file.read())
+
+
+def _rows(record: GpuReport) -> Iterator[tuple[object, ...]]:
+    from raygpu.cli.timeline import duration, outcome
+
+    origin = min((each.start for each in record.runs), default=0)
+    for each in sorted(record.attempts, key=lambda attempt: attempt.start):
+        peak = max((card.peak_memory or 0 for card in each.cards), default=0)
+        yield (
+            each.worker,
+            each.node,
+            ",".join(str(card.device) for card in each.cards),
+            f"+{duration(each.start - origin)}",
+            duration(each.end - each.start) if each.end and each.started else None,
+            None if each.check_s is None else duration(each.check_s),
+            each.retries,
+            rough_size(peak) if peak else None,
+            ",".join(card.used for card in each.cards) if each.started else None,
+            outcome(each),
+        )
+
+
+def _show(record: GpuReport) -> None:
+    from raygpu.cli.terminal import console, show, show_table
+    from raygpu.cli.timeline import all_findings, heading
+
+    out = console()
+    show(out, f"{record.spec!r}; {', '.join(f'{name} {version}' for name, version in record.versions.items())}")
+    for run in record.runs:
+        show(out, f"{heading(run)}. {run.plan}".strip())
+    show(out)
+    if record.attempts:
+        show_table(out, _HEADER, _rows(record), {**dict.fromkeys(FAULTS, "red"), "gpu-unused": "yellow"})
+        show(out)
+    if findings := all_findings(record):
+        show(out, f"{describe(findings, most=20)}\n")
+    show(out, "\n".join(record.summary()) or "No worker ran on a GPU.")

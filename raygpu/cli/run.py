@@ -1,0 +1,77 @@
+"""`raygpu run`: its flags, which are GpuSpec's fields."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import click
+from pydantic import ValidationError
+
+from raygpu._cluster.log import say
+from raygpu._cluster.settings import flag_for
+from raygpu.cli import spec_file
+from raygpu.cli.script import launch
+from raygpu.spec import GpuSpec
+
+
+def _with_spec_flags(function: Callable[..., None]) -> Callable[..., None]:
+    for name, field in reversed(GpuSpec.model_fields.items()):
+        default = "" if field.default is None else f" [default: {field.default}]"
+        function = click.option(flag_for(name), metavar="VALUE", help=f"{field.description}{default}")(function)
+    return function
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--spec", "path", metavar="FILE", help="A YAML or JSON file of GpuSpec fields.")
+@_with_spec_flags
+@click.option("--train-in-tune", is_flag=True, help="Give trials no GPU; the other flags reach the trainers in them.")
+@click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for `python -m`.")
+@click.argument("script")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+@click.pass_obj
+def run(
+    launches: list[object],
+    /,
+    script: str,
+    arguments: tuple[str, ...],
+    path: str | None,
+    is_module: bool,
+    train_in_tune: bool,
+    **fields: str | None,
+) -> None:
+    """Run an unchanged Ray script on checked and pinned GPUs.
+
+    A flag overrides the spec file, and both override the script. The exit status is the script's own, 2 for a
+    mistake in this command, or 3 for a raygpu fault.
+    """
+    if not is_module and script != "-" and not os.path.exists(script):
+        raise click.UsageError(f"there is no file {script!r}. raygpu's own flags go before the script.")
+    try:
+        stored = spec_file.read(path) if path is not None else {}
+    except ValueError as error:
+        raise click.UsageError(f"cannot use {path!r}: {error}") from None
+    given = {name: value for name, value in fields.items() if value is not None}
+    values = _validated(stored, given, path)
+    for name in given.keys() & stored.keys():
+        if str(stored[name]) != given[name]:
+            say(f"{flag_for(name)} {given[name]} overrides {path}, where {name} is {stored[name]!r}.")
+    launches.append(functools.partial(launch, script, arguments, values, is_module, train_in_tune))
+
+
+def _validated(stored: dict[str, Any], given: dict[str, str], path: str | None) -> dict[str, Any]:
+    values: dict[str, Any] = {name: value for name, value in (stored | given).items() if value is not None}
+    try:
+        if given.get("device_ids", "").lstrip().startswith("{"):  # a list for each node
+            values["device_ids"] = spec_file.parse(given["device_ids"])
+    except ValueError as error:
+        raise click.UsageError(f"--device-ids: {error}") from None
+    try:
+        GpuSpec.model_validate(values)
+    except ValidationError as error:
+        problems = [(str(each["loc"][0]), each["msg"]) for each in error.errors()]
+        lines = [f"{f'{path}: {n!r}' if n in stored and n not in given else flag_for(n)}: {m}" for n, m in problems]
+        raise click.UsageError("\n       ".join(lines)) from None
+    return values

@@ -1,0 +1,62 @@
+"""Running a script in this process, so that it sees what it would under `python`."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import runpy
+import sys
+import zipfile
+from collections.abc import Mapping, Sequence
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+from raygpu import _patching
+from raygpu.errors import RayGpuError
+
+FAULT_STATUS = 3
+
+
+def launch(script: str, arguments: Sequence[str], values: Mapping[str, Any], is_module: bool, in_tune: bool) -> None:
+    _patching.install(values, train_in_tune=in_tune)
+    sys.argv[:] = ["-m" if is_module else script, *arguments]
+    try:
+        _execute(script, is_module)
+    except RayGpuError as error:
+        print(f"raygpu.{type(error).__name__}: {error}", file=sys.stderr)
+        sys.exit(FAULT_STATUS)
+    except SystemExit as ending:
+        if not ending.code:
+            _patching.say_if_idle()
+        raise
+    except BaseException as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename == __file__:
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        sys.excepthook = lambda *_: None  # the interpreter still has to end as it does for this exception
+        raise
+    _patching.say_if_idle()
+
+
+def _execute(script: str, is_module: bool) -> None:
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    path = os.path.join(os.getcwd(), script)
+    is_package = not is_module and (os.path.isdir(script) or (os.path.isfile(script) and zipfile.is_zipfile(script)))
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = os.getcwd() if is_module else "" if script == "-" else os.path.dirname(os.path.realpath(script))
+    if is_package:
+        sys.path[:1] = [path, *sys.path[: getattr(sys.flags, "safe_path", 0)]]
+    if is_module or is_package:
+        # What the interpreter itself calls. The public functions take the module away again before exit handlers run.
+        runpy._run_module_as_main(script if is_module else "__main__", is_module)  # type: ignore[attr-defined]
+        return
+    if script == "-":
+        path, source = "<stdin>", sys.stdin.buffer.read()
+    else:
+        main.__loader__ = loader = SourceFileLoader("__main__", path)
+        source = loader.get_data(path)
+    vars(main).update(__file__=path, __cached__=None)
+    exec(compile(source, path, "exec", dont_inherit=True), vars(main))

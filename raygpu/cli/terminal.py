@@ -1,0 +1,52 @@
+"""Tables and text for a terminal or a pipe. Whatever is shown stays text: no markup, and no control codes."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+_GAP = "  "
+
+
+def console() -> Console:
+    """A pipe has no width to fit, unless COLUMNS gives one."""
+    width = None if sys.stdout.isatty() or "COLUMNS" in os.environ else 1_000_000
+    plain = bool(os.environ.get("NO_COLOR"))
+    return Console(width=width, highlight=False, markup=False, emoji=False, color_system=None if plain else "auto")
+
+
+def printable(value: object) -> str:
+    text = "-" if value is None or value == "" else str(value)
+    return text if text.isprintable() else "".join(each if each.isprintable() else "?" for each in text)
+
+
+def show(out: Console, text: str = "", style: str = "") -> None:
+    for line in text.split("\n"):
+        out.print(Text(line and printable(line), style), soft_wrap=True)
+
+
+def show_table(
+    out: Console, header: Sequence[str], rows: Iterable[Sequence[object]], styles: Mapping[str, str]
+) -> None:
+    """`styles` colours a row by its last cell. Where the table is too wide, each row becomes a short list."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(header, *cells, strict=True)]
+    fits = sum(widths) + len(_GAP) * (len(widths) - 1) <= out.width
+
+    def line(row: Sequence[str]) -> str:
+        if not fits:
+            pairs = [f"{name}: {cell}" for name, cell in zip(header, row, strict=True) if cell != "-"]
+            return "\n  ".join(pairs)
+        return _GAP.join(
+            cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)
+        ).rstrip()
+
+    if fits:
+        show(out, line(header), "bold")
+    for row in cells:
+        show(out, line(row), styles.get(row[-1].partition(",")[0], ""))

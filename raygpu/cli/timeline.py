@@ -1,0 +1,166 @@
+"""A report as one page: a lane for each card, and a bar for each attempt. It has no script, and loads nothing."""
+
+from __future__ import annotations
+
+import heapq
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timezone
+from html import escape
+
+from raygpu._devices.sizes import rough_size
+from raygpu.errors import Finding, describe
+from raygpu.report import Attempt, CardUse, GpuReport, RunRecord
+
+_ZOOMS = (1, 4, 16, 64, 256)
+_LANE_PX = 32
+_TICKS = 8
+
+_STYLE = """
+body { font: 14px/1.45 system-ui, sans-serif; margin: 24px; color: #1c2430; background: #fff }
+h1 { font-size: 20px; margin: 0 0 4px; overflow-wrap: anywhere } h2 { font-size: 15px; margin: 22px 0 2px }
+p { margin: 3px 0 } .quiet { color: #5a6675 } pre { white-space: pre-wrap; background: #f4f6f8; padding: 12px }
+label { margin-right: 10px } .key { margin: 14px 12px 6px 0; display: inline-block }
+.key i { display: inline-block; width: 14px; height: 12px; margin: 0 5px -1px 10px; background: var(--c) }
+.chart { display: flex; margin-top: 8px } .names { flex: none; max-width: 35%; padding: 22px 12px 0 0 }
+.names div { height: 32px; margin-bottom: 6px; font-size: 12px; line-height: 16px; white-space: nowrap;
+  overflow: hidden; text-overflow: ellipsis }
+.lanes { flex: 1; min-width: 0; overflow-x: auto } svg { display: block; width: calc(var(--zoom, 1) * 100%) }
+.lane { height: 32px; margin-bottom: 6px } .axis { height: 22px; font-size: 11px; fill: #5a6675 }
+.lane, .idle { background: repeating-linear-gradient(135deg, #fff 0 4px, #dfe4ea 4px 6px) !important }
+.ran { --c: #2f74c0 } .ran.odd { --c: #5b97d8 } .unused { --c: #e9a21b } .held { --c: #8b95a1 } .fault { --c: #d11f2f }
+rect { fill: var(--c) } rect.fault { stroke: var(--c); stroke-width: 2px } rect:hover { fill: #111 }
+.fine { display: none }
+"""
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def outcome(attempt: Attempt) -> str:
+    codes = ", ".join(dict.fromkeys(finding.code for finding in attempt.findings))
+    return codes or ("passed" if attempt.started else "held back")
+
+
+def heading(run: RunRecord) -> str:
+    began = f"{datetime.fromtimestamp(run.start, timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
+    return f"{began}: {run.status}" + (f" after {duration(run.end - run.start)}" if run.end else "")
+
+
+def all_findings(record: GpuReport) -> list[Finding]:
+    return [finding for each in (*record.runs, *record.attempts) for finding in getattr(each, "findings", ())]
+
+
+def page(record: GpuReport, title: str) -> str:
+    runs = sorted(record.runs, key=lambda run: run.start)
+    runs = runs or [RunRecord(start=min((each.start for each in record.attempts), default=0))]
+    starts = [run.start for run in runs]
+    by_run: dict[int, list[Attempt]] = defaultdict(list)
+    for attempt in sorted(record.attempts, key=lambda each: each.start):
+        by_run[max(bisect_right(starts, attempt.start) - 1, 0)].append(attempt)
+    keys = {"ran": "ran", "unused": "held, never used", "fault": "failed check", "held": "held back", "idle": "idle"}
+    zooms = "".join(
+        f"#z{z}:checked ~ .chart {{ --zoom: {z} }} #z{z}:checked ~ .chart .z{z} {{ display: inline }}" for z in _ZOOMS
+    )
+    versions = ", ".join(f"{name} {version}" for name, version in record.versions.items())
+    parts = [
+        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
+        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
+        f"<title>{escape(title)}</title><style>{_STYLE}{zooms}</style><h1>{escape(title)}</h1>",
+        f'<p class="quiet">{escape(f"{record.spec!r}; {versions}")}</p>',
+        *(f"<p>{escape(line)}</p>" for line in record.summary()),
+        '<span class="key">'
+        + "".join(f'<i class="{name}"></i>{text}' for name, text in keys.items())
+        + "</span> Zoom:",
+        *(
+            f'<input type="radio" name="zoom" id="z{z}"{" checked" * (z == 1)}><label for="z{z}">{z}x</label>'
+            for z in _ZOOMS
+        ),
+    ]
+    for position, run in enumerate(runs):
+        parts.append(f'<h2>{heading(run)}</h2><p class="quiet">{escape(run.plan)}</p>')
+        parts += _chart(run, by_run[position]) if by_run[position] else ["<p>No worker was given a GPU.</p>"]
+    if findings := all_findings(record):
+        parts.append(f"<h2>Findings</h2><pre>{escape(describe(findings, most=50))}</pre>")
+    return "\n".join([*parts, "</html>\n"])
+
+
+def _chart(run: RunRecord, attempts: Sequence[Attempt]) -> Iterator[str]:
+    origin = min(run.start, attempts[0].start)
+    end = max(run.end or 0, *(each.end or each.start for each in attempts), origin + 0.1)
+    lanes: dict[tuple[str, str, int | str], list[tuple[Attempt, CardUse]]] = defaultdict(list)
+    for attempt in attempts:
+        for card in attempt.cards or [CardUse(device="none")]:
+            lanes[attempt.node, attempt.node_id, card.device].append((attempt, card))
+    order = sorted(lanes, key=lambda lane: (*lane[:2], str(lane[2]).zfill(9)))
+    shares_name = len({lane[:2] for lane in order}) > len({lane[0] for lane in order})
+    yield '<div class="chart"><div class="names">'
+    for lane in order:
+        name = f"{lane[0]}{f' ({lane[1][:6]})' * shares_name}, GPU {lane[2]}"
+        faults = sum(bool(each.findings) and not each.started for each, _ in lanes[lane])
+        busy = _busy_s([each for each, _ in lanes[lane]], end) / (end - origin)
+        facts = [lanes[lane][0][1].model, f"busy {busy:.0%}", faults and f"{faults} failed check{'s' * (faults > 1)}"]
+        yield f'<div><b>{escape(name)}</b><br><span class="quiet">{_joined(facts)}</span></div>'
+    yield '</div><div class="lanes"><svg class="axis">'
+    for zoom in _ZOOMS:
+        marks = (tick / (_TICKS * zoom) for tick in range(_TICKS * zoom))
+        digits = int((end - origin) / (_TICKS * zoom) < 2)
+        texts = "".join(
+            f'<text x="{mark:.4%}" y="14">| {_clock(round(mark * (end - origin), digits))}</text>' for mark in marks
+        )
+        yield f'<g class="fine z{zoom}">{texts}</g>'
+    yield "</svg>"
+    for lane in order:
+        yield f'<svg class="lane">{"".join(_bars(lanes[lane], origin, end))}</svg>'
+    yield "</div></div>"
+
+
+def _joined(facts: Sequence[object]) -> str:
+    return escape(", ".join(str(fact) for fact in facts if fact))
+
+
+def _clock(seconds: float) -> str:
+    return f"{seconds // 3600:.0f}:{seconds % 3600 // 60:02.0f}:{seconds % 60:04.1f}".removesuffix(".0")
+
+
+def _busy_s(attempts: Sequence[Attempt], end: float) -> float:
+    busy = reached = 0.0
+    for each in attempts:
+        if each.started:
+            busy += max((each.end or end) - max(each.start, reached), 0)
+            reached = max(reached, each.end or end)
+    return busy
+
+
+def _bars(lane: Sequence[tuple[Attempt, CardUse]], origin: float, end: float) -> list[str]:
+    """Attempts that share a card are stacked. Failed checks come last, so that no bar hides one."""
+    rows: list[tuple[float, int]] = []
+    placed = []
+    for attempt, card in lane:
+        row = heapq.heappop(rows)[1] if rows and rows[0][0] <= attempt.start else len(rows)
+        heapq.heappush(rows, (attempt.end or end, row))
+        placed.append((attempt, card, row))
+    height = _LANE_PX / len(rows)
+    bars: list[str] = []
+    faults: list[str] = []
+    for number, (attempt, card, row) in enumerate(placed):
+        seconds = max((attempt.end or end) - attempt.start, 0)
+        kind = "unused" if card.used == "no" else "ran odd" if number % 2 else "ran"
+        if not attempt.started:
+            kind = "fault" if attempt.findings else "held"
+        facts = [
+            attempt.worker,
+            outcome(attempt),
+            duration(seconds),
+            card.peak_memory and f"peak {rough_size(card.peak_memory)}",
+        ]
+        (faults if kind == "fault" else bars).append(
+            f'<rect class="{kind}" x="{(attempt.start - origin) / (end - origin):.4%}" y="{row * height:.1f}" '
+            f'width="{seconds / (end - origin):.4%}" height="{height:.1f}">'
+            f"<title>{_joined(facts)}</title></rect>"
+        )
+    return bars + faults
