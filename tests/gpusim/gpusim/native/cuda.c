@@ -1,0 +1,146 @@
+/* libcuda.so.1: initialisation and device enumeration only, through documented entry points. */
+#define _GNU_SOURCE
+#include "machine.h"
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { OK, INVALID_VALUE, NOT_INITIALIZED = 3, STUB_LIBRARY = 34, NO_DEVICE = 100, INVALID_DEVICE,
+       NOT_SUPPORTED = 801, DRIVER_MISMATCH = 803 };
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static int visible[MAX_GPUS], visible_count; /* CUDA ordinal -> NVML index, fixed by cuInit */
+static pid_t owner;                          /* the process in which cuInit succeeded */
+
+/* CUDA's own numbering: fastest first (here: highest capability) unless told otherwise. */
+static int enumerate(const Machine *m, int *order) {
+    const char *how = getenv("CUDA_DEVICE_ORDER");
+    int by_bus = how && !strcmp(how, "PCI_BUS_ID"), n = 0;
+    for (int i = 0; i < m->count; i++) {
+        if (m->gpu[i].lost) continue;
+        int at = n++;
+        for (; at && !by_bus; at--) {
+            const Gpu *a = &m->gpu[order[at - 1]], *b = &m->gpu[i];
+            if (a->major * 100 + a->minor >= b->major * 100 + b->minor) break;
+            order[at] = order[at - 1];
+        }
+        order[at] = i;
+    }
+    return n;
+}
+
+/* One entry of CUDA_VISIBLE_DEVICES: an index, or an unambiguous start of a UUID. */
+static int resolve(const Machine *m, const int *order, int n, const char *entry, size_t length) {
+    if (strncmp(entry, "GPU-", 4)) {
+        char *end;
+        long index = strtol(entry, &end, 10);
+        return end > entry && index >= 0 && index < n ? order[index] : -1;
+    }
+    int found = -1;
+    for (int i = 0; i < n; i++) {
+        if (strncmp(m->gpu[order[i]].uuid, entry, length)) continue;
+        if (found >= 0) return -1;
+        found = order[i];
+    }
+    return found;
+}
+
+static int select_visible(const Machine *m) {
+    int order[MAX_GPUS], n = enumerate(m, order);
+    const char *list = getenv("CUDA_VISIBLE_DEVICES"), *p = list;
+    visible_count = list ? 0 : n;
+    if (!list) memcpy(visible, order, sizeof order);
+    while (p && *p) {
+        size_t length = strcspn(p, ",");
+        int index = (*p == 'G') == (*list == 'G') ? resolve(m, order, n, p, length) : -1;
+        if (index < 0) break;
+        for (int i = 0; i < visible_count; i++)
+            if (visible[i] == index) return INVALID_DEVICE;
+        visible[visible_count++] = index;
+        p += length + (p[length] == ',');
+    }
+    return visible_count ? OK : NO_DEVICE;
+}
+
+static int inject(const Machine *m, int index, InitFault fault) {
+    if (!fault.error && !fault.hang_s) return OK;
+    int attempt = gpusim_attempt(m, index);
+    if ((fault.times >= 0 && attempt > fault.times) || (fault.every && attempt % fault.every)) return OK;
+    if (fault.hang_s) {
+        gpusim_record(index, "hang", "");
+        struct timespec left = {fault.hang_s, (fault.hang_s - (long)fault.hang_s) * 1e9};
+        while (nanosleep(&left, &left)) {} /* as in a stuck driver, handled signals do not end it */
+    }
+    return fault.error;
+}
+
+static int initialise(void) {
+    Machine m;
+    gpusim_load(&m);
+    int error = !strcmp(m.driver, "stub")       ? STUB_LIBRARY
+                : !strcmp(m.driver, "mismatch") ? DRIVER_MISMATCH
+                : strcmp(m.driver, "ok")        ? NO_DEVICE
+                                                : select_visible(&m);
+    if (!error) error = inject(&m, -1, m.init);
+    for (int i = 0; !error && i < visible_count; i++) error = inject(&m, visible[i], m.gpu[visible[i]].init);
+
+    char extra[256];
+    int n = sprintf(extra, ", \"error\": %d, \"visible\": [", error);
+    for (int i = 0; !error && i < visible_count; i++) n += sprintf(extra + n, "%s%d", i ? ", " : "", visible[i]);
+    strcpy(extra + n, "]");
+    gpusim_record(-1, "init", extra);
+    if (!error) owner = getpid();
+    return error;
+}
+
+int cuInit(unsigned flags) {
+    pthread_mutex_lock(&lock);
+    int error = !owner ? initialise() : owner == getpid() ? OK : NOT_INITIALIZED;
+    pthread_mutex_unlock(&lock);
+    return error;
+}
+
+int cuDriverGetVersion(int *out) {
+    Machine m;
+    gpusim_load(&m);
+    *out = strcmp(m.driver, "absent") ? m.cuda_version : 0;
+    return strcmp(m.driver, "stub") ? OK : STUB_LIBRARY;
+}
+
+#define READY if (owner != getpid()) return NOT_INITIALIZED
+#define DEVICE READY; if (d < 0 || d >= visible_count) return INVALID_DEVICE; \
+               Machine m; gpusim_load(&m); Gpu *g = &m.gpu[visible[d]]
+
+int cuDeviceGetCount(int *out) { READY; *out = visible_count; return OK; }
+int cuDeviceGet(int *out, int d) { DEVICE; (void)g; *out = d; return OK; }
+int cuDeviceGetName(char *out, int n, int d) { DEVICE; snprintf(out, n, "%s", g->name); return OK; }
+int cuDeviceGetPCIBusId(char *out, int n, int d) { DEVICE; snprintf(out, n, "%s", g->bus_id + 4); return OK; }
+int cuDeviceTotalMem_v2(size_t *out, int d) { DEVICE; *out = g->total; return OK; }
+int cuDeviceGetUuid_v2(unsigned char out[16], int d) {
+    DEVICE;
+    const char *p = g->uuid + 4;
+    for (int i = 0; i < 16; i++, p += 2) {
+        p += *p == '-';
+        sscanf(p, "%2hhx", &out[i]);
+    }
+    return OK;
+}
+int cuDeviceGetUuid(unsigned char out[16], int d) { return cuDeviceGetUuid_v2(out, d); }
+
+static int unsupported(void) { return NOT_SUPPORTED; }
+
+/* How libcudart finds everything. It gets as far as cuInit; what it wants next is NOT_SUPPORTED. */
+int cuGetProcAddress_v2(const char *name, void **out, int version, unsigned long long flags, int *status) {
+    *out = !strcmp(name, "cuInit")               ? (void *)cuInit
+           : !strcmp(name, "cuDriverGetVersion") ? (void *)cuDriverGetVersion
+           : !strcmp(name, "cuGetProcAddress")   ? (void *)cuGetProcAddress_v2
+                                                 : (void *)unsupported;
+    if (status) *status = 0;
+    return OK;
+}
+
+/* For the Python half: the NVML index behind a CUDA ordinal, or -1. */
+int gpusim_physical(int d) { return owner && d >= 0 && d < visible_count ? visible[d] : -1; }

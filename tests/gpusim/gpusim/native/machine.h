@@ -1,0 +1,34 @@
+/* The simulated machine: the JSON file named by GPUSIM_MACHINE plus the live
+ * state that its processes keep under GPUSIM_STATE. Nothing is cached. */
+#pragma once
+#define MAX_GPUS 32
+#define MAX_HOLDERS 128
+#define MIB (1024ULL * 1024)
+
+typedef struct { int error, times, every; double hang_s; } InitFault;
+
+typedef struct {
+    char name[96], uuid[96], bus_id[32];
+    unsigned bus, major, minor, utilization, compute_mode, mig, lost;
+    unsigned long long total, ecc_corrected, ecc_uncorrected;
+    InitFault init;
+    const char *json;
+} Gpu;
+
+typedef struct {
+    char name[64], driver[16], driver_version[32], json[32768];
+    int cuda_version, count;
+    InitFault init;
+    Gpu gpu[MAX_GPUS];
+} Machine;
+
+typedef struct {
+    int count, busy;
+    unsigned long long used;
+    struct { unsigned pid; unsigned long long bytes; } holder[MAX_HOLDERS];
+} Usage;
+
+void gpusim_load(Machine *m);
+void gpusim_usage(const Machine *m, int index, Usage *u);
+int gpusim_attempt(const Machine *m, int index);
+void gpusim_record(int index, const char *event, const char *extra);
