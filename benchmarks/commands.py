@@ -1,0 +1,37 @@
+"""Start-up times, each of a whole process."""
+
+import subprocess
+import sys
+
+from benchmarks.bench import OURS, case, real_cards, seconds
+
+
+def python(*arguments):
+    return seconds(subprocess.run, [sys.executable, *arguments], check=True)
+
+
+@case(variants=(OURS,))
+def start_up(bench, variant):
+    """Whole processes, the interpreter's own start included"""
+    return {
+        "`import raygpu` and a `GpuSpec`, s": python("-c", "import raygpu; raygpu.GpuSpec(device_ids='2,3')"),
+        "`raygpu --help`, s": python("-m", "raygpu", "--help"),
+    }
+
+
+@case()
+def run_command(bench, variant):
+    """A script that imports Tune, under `python` and under `raygpu run --device-ids`"""
+    script = bench.folder / "script.py"
+    script.write_text("import ray.tune")
+    prefix = ["-m", "raygpu", "run", "--device-ids", str(real_cards()[0].index)] if variant == OURS else []
+    return {"wall time, s": python(*prefix, script)}
+
+
+@case(variants=("1", "8"), cards=8)
+def doctor(bench, variant):
+    """Healthy cards that `raygpu doctor` checks"""
+    if bench.sim:
+        bench.sim.machine(8)
+    ids = ",".join(str(card.index) for card in real_cards()[: int(variant)])
+    return {"wall time, s": python("-m", "raygpu", "doctor", "--device-ids", ids)}

@@ -1,0 +1,93 @@
+"""How planning, placement and the report grow."""
+
+import random
+import statistics
+import time
+import tracemalloc
+
+from benchmarks.bench import case, seconds
+
+
+@case(variants=("8", "80"), rounds=3, needs_faults=True)
+def placement(bench, variant):
+    """Cards in the cluster, eight to a node, of which two a node are allowed"""
+    import ray
+
+    from raygpu import GpuSpec
+    from raygpu._cluster import steering
+    from raygpu._cluster.fit import Request
+    from raygpu._cluster.pool import Pool
+    from raygpu._cluster.shipping import call_on
+
+    nodes = int(variant) // 8
+    bench.connect(*[8] * nodes)
+    request, pools, groups = Request([{"GPU": 1}]), [], []
+
+    def plan():
+        pools.append(Pool(GpuSpec(device_ids=[6, 7])))
+        pools[0].admit(request)
+
+    def place():
+        groups.extend(steering.steer(request, 2 * nodes, pools[0].fence(), pools[0].nodes()))
+
+    def wake():
+        ray.get([call_on(node["NodeID"], time.sleep, 0) for node in ray.nodes()])
+
+    figures = {
+        "starting a Ray worker on each node, s": seconds(wake),
+        "planning, s": seconds(plan),
+        "placing a worker on every allowed card, s": seconds(place),
+    }
+    return {**figures, "workers placed": len(groups)}
+
+
+@case(variants=("100", "1000"))
+def fit_arithmetic(bench, variant):
+    """Nodes, for a request with a bundle for each card and one more"""
+    from raygpu._cluster.fit import Node, Request, misfit
+
+    nodes = [Node(str(n), f"node{n}", {"GPU": 8, "CPU": 64, "memory": 2**38}) for n in range(int(variant))]
+    request = Request([{"GPU": 1, "CPU": 4}] * (8 * len(nodes) + 1))
+    return {"time, ms": 1000 * statistics.median(seconds(misfit, request, nodes) for _ in range(5))}
+
+
+def made_up_report(trials):
+    from raygpu import Finding, GpuSpec
+    from raygpu.report import Attempt, CardUse, GpuReport, RunRecord
+
+    rng, clocks, attempts = random.Random(0), [0.0] * 8, []
+    for number in range(trials):
+        card = clocks.index(min(clocks))
+        start = clocks[card] + (1800 if rng.random() < 0.002 else rng.uniform(1, 5))
+        findings = [Finding("no-device", "NVML shows the card, and CUDA does not.", "retry.")] * (rng.random() < 0.01)
+        clocks[card] = start + (3 if findings else rng.uniform(30, 90))
+        use = CardUse(device=card, model="Tesla T4", total_memory=15 << 30, peak_memory=2 << 30, used="yes")
+        times = {"start": start, "end": clocks[card], "check_s": 0.5}
+        attempts.append(
+            Attempt(
+                worker=f"trial {number}", node="node", cards=[use], findings=findings, started=not findings, **times
+            )
+        )
+    return GpuReport(spec=GpuSpec(), runs=[RunRecord(start=0, end=max(clocks), status="finished")], attempts=attempts)
+
+
+@case(variants=("1000", "10000"), rounds=3)
+def report(bench, variant):
+    """Trials in a made-up report"""
+    from raygpu.cli import command, terminal, timeline  # noqa: F401  (imported before the clock starts)
+
+    record = made_up_report(int(variant))
+    path, page = bench.folder / "raygpu-report.json", bench.folder / "page.html"
+
+    def run(*arguments):
+        command(["report", str(path), *arguments], standalone_mode=False)
+
+    figures = {
+        "writing it, s": seconds(lambda: path.write_text(record.model_dump_json(indent=1))),
+        "the table, s": seconds(run),
+        "the page, s": seconds(run, "--html", str(page)),
+        "the page, MB": page.stat().st_size / 1e6,
+    }
+    tracemalloc.start()
+    run("--html", str(page))
+    return {**figures, "peak memory for the page, MB": tracemalloc.get_traced_memory()[1] / 1e6}
