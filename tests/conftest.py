@@ -1,0 +1,187 @@
+"""The suite's process is a simulated machine that never starts CUDA or Ray itself.
+
+Each test that uses `sim` runs in a fork of it. So it is a fresh driver, which has its imports for nothing.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import traceback
+from pathlib import Path
+
+import psutil
+import pytest
+import testbed
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+_ADOPT_ORPHANS = 36  # PR_SET_CHILD_SUBREAPER
+_HOME = Path(tempfile.mkdtemp(prefix="rg", dir="/tmp"))  # short, as Ray's sockets go under it
+
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+testbed.seal(_HOME)
+os.environ.update(RAY_DEDUP_LOGS="0", RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.5")
+os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])  # for `raygpu` and `ray`
+os.environ["PYTHONPATH"] = str(Path(__file__).parent / "lazy_gc")
+_SIMULATOR = testbed.Simulator(_HOME)
+ctypes.CDLL(None).prctl(_ADOPT_ORPHANS, 1, 0, 0, 0)
+
+
+def pytest_unconfigure():
+    shutil.rmtree(_HOME, ignore_errors=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "cluster" in item.fixturenames:
+            item.add_marker("ray")
+
+
+def _end(processes):
+    """End processes that the suite started. Returns those that did not go by themselves."""
+    stubborn = psutil.wait_procs(processes, timeout=10)[1]
+    names = []
+    for process in stubborn:
+        with contextlib.suppress(psutil.Error):
+            names.append(f"{process.pid} {' '.join(process.cmdline())[:100]}")
+            process.kill()
+    psutil.wait_procs(stubborn, timeout=10)
+    return names
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_process_is_left():
+    yield
+    assert not _end(psutil.Process().children(recursive=True))
+
+
+@pytest.fixture(autouse=True)
+def _no_variable_leaks():
+    def variables():
+        return {name: value for name, value in os.environ.items() if name.startswith(("CUDA", "SLURM", "RAY_ADD"))}
+
+    before = variables()
+    yield
+    assert variables() == before
+
+
+@contextlib.contextmanager
+def _forked(function):
+    """Call a function in a fork, which ends its Ray afterwards. The block runs meanwhile."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    with tempfile.TemporaryFile("w+") as failure:
+        if not (child := os.fork()):
+            status = 1
+            atexit._clear()  # those are the parent's
+            try:
+                function()
+                status = 0
+            except BaseException:
+                traceback.print_exc(file=failure)
+                failure.flush()
+            finally:
+                with contextlib.suppress(BaseException):
+                    if "ray" in sys.modules:
+                        sys.modules["ray"].shutdown()
+                    atexit._run_exitfuncs()
+                    sys.stdout.flush()
+                    sys.stderr.flush()
+                os._exit(status)
+        try:
+            yield
+            status = os.waitpid(child, 0)[1]
+        except BaseException:
+            for process in [*psutil.Process(child).children(recursive=True), psutil.Process(child)]:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            raise
+        failure.seek(0)
+        if status:
+            pytest.fail(failure.read() or f"the process ended with status {status}", pytrace=False)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if "sim" not in pyfuncitem.fixturenames:
+        return None
+
+    def call():
+        os.chdir(pyfuncitem.funcargs["tmp_path"])
+        if cloudpickle := sys.modules.get("ray.cloudpickle"):  # workers cannot import the tests
+            for module in filter(None, [pyfuncitem.module, sys.modules.get("workloads")]):
+                cloudpickle.register_pickle_by_value(module)
+        pyfuncitem.obj(**{name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames})
+
+    with _forked(call):
+        return True
+
+
+@pytest.fixture
+def sim(tmp_path):
+    """The simulator, with four healthy cards and an empty ledger. The test runs in a fork, in `tmp_path`."""
+    _SIMULATOR.reset()
+    return _SIMULATOR
+
+
+@pytest.fixture(scope="module")
+def _shared_cluster():
+    from ray.cluster_utils import Cluster
+
+    (hear, tell), (wait, release) = os.pipe(), os.pipe()
+
+    def serve():
+        cluster = Cluster()
+        try:
+            _SIMULATOR.add_node(cluster, 4)
+            os.write(tell, cluster.address.encode())
+            os.read(wait, 1)
+        finally:
+            cluster.shutdown()
+
+    with _forked(serve):
+        os.close(tell)
+        yield os.read(hear, 100).decode()
+        os.write(release, b".")
+    for each in hear, wait, release:
+        os.close(each)
+
+
+@pytest.fixture
+def cluster(sim, _shared_cluster, monkeypatch):
+    """A running cluster that owns four cards and eight CPUs, and lasts for the module. RAY_ADDRESS points to it."""
+    monkeypatch.setenv("RAY_ADDRESS", _shared_cluster)
+    return _shared_cluster
+
+
+@pytest.fixture
+def python(sim):
+    """Run Python in a new process. Returns it, finished, with standard error in `.stderr`."""
+
+    def run(*arguments, status=0, env=None, **options):
+        done = subprocess.run(
+            [sys.executable, *map(str, arguments)],
+            env={**os.environ, **(env or {})},
+            capture_output=True,
+            text=True,
+            **options,
+        )
+        assert status is None or done.returncode == status, f"{done.returncode}\n{done.stdout}\n{done.stderr}"
+        return done
+
+    return run
+
+
+@pytest.fixture
+def said(caplog):
+    """Returns raygpu's log lines so far."""
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "raygpu"]

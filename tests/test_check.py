@@ -1,0 +1,156 @@
+"""The check and its diagnosis against the simulated driver, with no Ray."""
+
+import contextlib
+import json
+import os
+import random
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+import torch
+from testbed import GPUSIM, MIB
+
+from raygpu._check import diagnosis
+from raygpu._check.examine import Examination
+from raygpu._check.order import Needs, Seat
+from raygpu._check.probe import Build, Failure
+from raygpu._check.usage import Meter
+from raygpu._devices import nvml
+from raygpu._devices.machine import Machine
+from raygpu._devices.nvml import Card, Inventory
+
+HOLDER = {"foreign": [{"pid": 4242, "mib": 12000}]}
+OLD = {"cuda_driver_version": 12020, "driver_version": "535.104.05"}
+
+# The machine, the code, and words of the cause and of the fix.
+AT_INIT = [
+    ({"driver": "not_loaded"}, "no-driver", "not loaded", "nvidia-smi"),
+    ({"driver": "stub"}, "no-driver", "stub", "LD_LIBRARY_PATH"),
+    ({"driver": "mismatch"}, "driver-mismatch", "different versions", "reboot"),
+    (OLD, "driver-too-old", "535.104.05 supports up to CUDA 12.2", "whl/cu126), or update the driver to 580"),
+    ({"init": {"error": 804}}, "driver-mismatch", "different versions", "compat"),
+    ({"init": {"error": 802}}, "cuda-error", "fabric", "fabricmanager"),
+    ({"init": {"error": 999}}, "cuda-error", "CUDA unknown error", "nvidia_uvm"),
+    ({"init": {"error": 100}}, "no-device", "No CUDA GPUs are available", "max_retries"),
+]
+LATER = [
+    ({"torch_build": "cpu"}, "cpu-only-torch", "CPU-only build", "--force-reinstall"),
+    ({"gpus": [{"capability": "7.0"}]}, "unsupported-gpu", "the card is sm_70", "cu126"),
+    ({"gpus": [{"kernel": "ecc", "ecc_uncorrected": 3}]}, "device-fault", "3 uncorrected", "device_ids"),
+    ({"gpus": [{"kernel": "wrong_result"}]}, "device-fault", "computes wrongly", "device_ids"),
+    ({"gpus": [{"kernel": "illegal_address"}]}, "cuda-error", "illegal memory access", "doctor"),
+    ({"gpus": [{"compute_mode": "exclusive_process", **HOLDER}]}, "device-busy", "pid 4242", "idle"),
+    ({"gpus": [{"compute_mode": "prohibited"}]}, "device-busy", "prohibits", "-c DEFAULT"),
+    ({"gpus": [HOLDER]}, "low-memory", "pid 4242", "memory_wait_s"),
+    ({"gpus": [{"memory_mib": 4096}]}, "low-memory", "4.0 GiB in all", "lower gpu_memory"),
+]
+
+
+def examination(needs=None):
+    machine = Machine.here(None)
+    return Examination(machine, [Seat("0", 0, (*machine.cards, Card(0))[0])], needs or Needs(8000 * MIB))
+
+
+def check_here(needs=None):
+    return examination(needs).in_process(contextlib.nullcontext, sees_others=False)
+
+
+@pytest.mark.parametrize("in_child", [False, True], ids=["worker", "subprocess"])
+@pytest.mark.parametrize(("machine", "code", "cause", "fix"), AT_INIT + LATER)
+def test_each_fault_has_its_code_cause_and_fix(sim, machine, code, cause, fix, in_child):
+    sim.machine(**{"gpus": 1, **machine})
+    if code == "cpu-only-torch":
+        torch.version.cuda = None  # the simulator chose the build when this process imported torch
+    (fault,) = examination().in_children() if in_child else check_here()
+    assert fault.finding.code == code
+    assert cause in fault.finding.found
+    assert fix in fault.finding.fix
+    assert not (in_child and sim.events("init", pid=os.getpid()))
+
+
+@pytest.mark.parametrize("fault", [{"init": {"hang_s": 600}}, {"kernel": "hang"}], ids=["init", "kernel"])
+def test_a_hang_in_a_child_is_timed_out(sim, fault):
+    sim.machine([fault])
+    (found,) = examination(Needs(timeout_s=0.5)).in_children()
+    assert found.finding.code == "check-timeout"
+    assert not os.path.exists(f"/proc/{sim.events('hang')[0]['pid']}")
+
+
+def test_the_check_computes_and_leaves_nothing_but_the_context(sim):
+    def state():
+        settings = torch.get_default_dtype(), torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled()
+        return torch.get_rng_state().tolist(), random.getstate(), settings, dict(os.environ)
+
+    before = state()
+    assert check_here() == []
+    assert state() == before
+    assert sim.cards("compute") == {0}
+    assert (torch.cuda.memory_reserved(), torch.cuda.max_memory_allocated()) == (0, 0)
+    assert nvml.inventory().cards[0].holders[0].used == 100 * MIB
+
+
+def test_a_card_that_is_not_the_allowed_one_gets_no_context(sim):
+    machine = Machine.here(None)
+    wrong = Examination(machine, [Seat("0", 0, machine.cards[2])], Needs(), lambda card: card.index == 2)
+    (fault,) = wrong.in_process(contextlib.nullcontext, sees_others=False)
+    assert fault.finding.code == "forbidden-device"
+    assert not sim.cards()
+
+
+@pytest.mark.parametrize("work", ["nothing", "torch", "reset", "library"])
+def test_use_is_yes_no_or_unknown(sim, work):
+    check_here()
+    meter = Meter(examination().seats)
+    if work in ("torch", "reset"):
+        torch.ones(9, device="cuda")
+    if work == "reset":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        torch.cuda.reset_accumulated_memory_stats()
+    if work == "library":
+        sys.modules["cupy"] = sys
+    assert meter.read()[0].used == {"nothing": "no", "torch": "yes"}.get(work, "unknown")
+
+
+def test_a_rocm_build_is_not_a_cpu_build():
+    build = Build("2.9.0+rocm6.4", hip="6.4")
+    evidence = diagnosis.Evidence(
+        Failure("init", "No HIP GPUs are available"), build, Machine("host", Inventory("absent"))
+    )
+    assert build.has_gpu_support
+    assert diagnosis.diagnose(evidence).code == "no-device"
+
+
+@pytest.mark.parametrize(
+    ("machine", "code", "fix"),
+    [
+        (Machine("host", Inventory("absent"), None, {"SLURM_JOB_ID": "7"}), "no-gpu-granted", "--gres=gpu:1"),
+        (Machine("host", Inventory("absent"), in_container=True), "no-driver", "--gpus all"),
+        (Machine("host", Inventory("unknown", error="Unknown Error"), in_container=True), "no-driver", "recreate"),
+        (Machine("host", Inventory("ok", (Card(0),)), "-1"), "no-gpu-granted", "unset it"),
+        (Machine("host", Inventory("ok", (Card(0, lost=True),))), "device-fault", "administrator"),
+    ],
+)
+def test_why_a_machine_offers_no_gpu(machine, code, fix):
+    finding = diagnosis.why_no_gpu(machine)
+    assert finding.code == code
+    assert fix in finding.fix
+
+
+@pytest.mark.cuda_torch
+@pytest.mark.skipif("+cpu" in version("torch"), reason="needs a CUDA build of torch")
+@pytest.mark.skipif(os.path.exists("/proc/driver/nvidia"), reason="the real driver would answer")
+@pytest.mark.parametrize(
+    ("machine", "code", "cause", "fix"), [*AT_INIT, ({"driver": "absent"}, "no-driver", "not installed", "driver")]
+)
+def test_diagnosis_of_what_the_real_cuda_build_of_torch_says(sim, machine, code, cause, fix):
+    path = sim.machine(1, **machine)
+    command = [sys.executable, GPUSIM / "bin/gpusim", "--real-torch", "--machine", path, "--", sys.executable]
+    done = subprocess.run([*command, "-m", "raygpu", "doctor", "--json"], env=sim.outside, stdout=subprocess.PIPE)
+    finding = json.loads(done.stdout)["findings"][-1]
+    assert (done.returncode, finding["code"]) == (1, code)
+    assert cause in finding["found"]
+    assert fix in finding["fix"]
+    assert "torch says" in finding["found"]

@@ -1,0 +1,63 @@
+"""Ray's private API: all that raygpu leans on is there, and without any one part nothing runs."""
+
+import functools
+import importlib
+import sys
+
+import pytest
+import ray
+from ray.rllib.algorithms.ppo import PPOConfig
+
+import raygpu
+from raygpu._cluster import hooks
+from raygpu._cluster import private as core
+from raygpu.rllib import _private as rllib
+from raygpu.train import _private as train
+from raygpu.tune import _private as tune
+
+pytestmark = [pytest.mark.smoke, pytest.mark.ray]
+
+AREAS = {
+    "core": (core.HOOKS, raygpu.init),
+    "train": (train.HOOKS + train.replica_hooks(), lambda: raygpu.GpuTrainer(print).fit()),
+    "tune": (tune.HOOKS, lambda: raygpu.gpu_tuner(print).fit()),
+    "rllib": (rllib.HOOKS, lambda: raygpu.GpuAlgorithm(PPOConfig())),
+}
+for _name in "GpuTrainer", "gpu_tuner", "GpuAlgorithm":
+    getattr(raygpu, _name)
+
+
+def remove(hook):
+    module, _, path = hook.partition(":")
+    *owners, name = path.split(".")
+    owner = functools.reduce(getattr, owners, importlib.import_module(module))
+    for each in getattr(owner, "__mro__", [owner]):
+        if name in vars(each):
+            delattr(each, name)
+
+
+@pytest.mark.parametrize(("area", "hook"), [(area, hook) for area in AREAS for hook in AREAS[area][0]])
+def test_a_missing_hook_is_unsupported_ray_and_never_an_unguarded_run(sim, area, hook):
+    hooks.find(hook)
+    remove(hook)
+    with pytest.raises(raygpu.GpuRequestError, match=r"^\[unsupported-ray\]"):
+        AREAS[area][1]()
+    assert not ray.is_initialized()
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        "ray.train.v2._internal.execution.callback:ReportCallback",
+        "ray.rllib.core.learner.learner_group:RLlibBackendExecutor",
+        "ray.tune.impl.tuner_internal:run",
+    ],
+)
+def test_the_same_holds_when_raygpu_is_imported_afterwards(sim, hook):
+    remove(hook)
+    for name in [name for name in sys.modules if name.startswith("raygpu")]:
+        del sys.modules[name]
+    fresh = importlib.import_module("raygpu")
+    with pytest.raises(fresh.GpuRequestError, match=r"^\[unsupported-ray\]"):
+        importlib.import_module("raygpu._patching").install({})
+        fresh.GpuAlgorithm(PPOConfig()) if "rllib" in hook else fresh.GpuTrainer(print).fit()

@@ -1,0 +1,82 @@
+import pynvml
+import pytest
+from testbed import A100
+
+from raygpu import GpuRequestError
+from raygpu._devices import idle, nvml
+from raygpu._devices.machine import Machine, is_model
+from raygpu._devices.mask import is_clean, meaning
+from raygpu._devices.nvml import Card, Holder, Inventory
+from raygpu._devices.sizes import GIB
+
+
+@pytest.mark.parametrize(
+    ("mask", "meant"),
+    [
+        *[(each, (0, 1)) for each in ("0,1,", "0,1,1", "0-1", "0 1", "0;1", "[0,1]")],
+        *[(each, ()) for each in ("-1", "NoDevFiles")],
+        ("all", None),
+        ("0,GPU-ab", (0, "GPU-ab")),
+        ("GPU-ab, GPU-cd", ("GPU-ab", "GPU-cd")),
+    ],
+)
+def test_masks_that_ray_and_cuda_read_differently_have_one_meaning(mask, meant):
+    assert not is_clean(mask.split(","))
+    assert meaning(mask) == meant
+
+
+@pytest.mark.parametrize("mask", ["0,-1,2", "gpu0", "0.5", "0-99999"])
+def test_an_unclear_mask_is_refused(mask):
+    with pytest.raises(GpuRequestError, match="bad-mask"):
+        meaning(mask)
+
+
+def test_an_inherited_numeric_mask_counts_in_cudas_order(sim, monkeypatch):
+    sim.machine([{}, {}, A100])
+    assert [card.index for card in Machine.here("0,1").granted()] == [2, 0]
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    assert [card.index for card in Machine.here("0,1").granted()] == [0, 1]
+    assert not sim.cards()
+
+
+@pytest.mark.parametrize(("ids", "words"), [(("GPU-a",), "several UUIDs"), ((0, "GPU-a1"), "named twice")])
+def test_an_id_must_name_one_card_once(ids, words):
+    machine = Machine("host", Inventory("ok", (Card(0, "GPU-a1"), Card(1, "GPU-a2"))))
+    assert machine.select(("GPU-a2", 0), machine.cards) == [machine.cards[1], machine.cards[0]]
+    with pytest.raises(GpuRequestError, match=words):
+        machine.select(ids, machine.cards)
+
+
+def test_models_match_by_whole_words():
+    card = Card(name="NVIDIA A100-SXM4-40GB")
+    assert [is_model(card, each) for each in ("A100", "A100-40G", "A10", "A100-80G")] == [True, True, False, False]
+
+
+def test_a_desktop_is_idle_and_hidden_use_is_not():
+    def card(used, **holders):
+        return Card(0, total=16 * GIB, free=(16 - used) * GIB, **holders)
+
+    assert idle.why_busy(card(2, displays=(Holder(7),))) is None
+    assert idle.why_busy(card(2, holders=(Holder(7, command="gnome-shell"),))) is None
+    assert "pid 7 (python)" in idle.why_busy(card(1, holders=(Holder(7, command="python"),)))
+    assert "does not list" in idle.why_busy(card(8))
+
+
+def test_two_jobs_claim_different_cards(sim):
+    cards, first, second = nvml.inventory().cards, idle.Claims(), idle.Claims()
+    assert [card.index for card in first.take(cards, 2)[0]] == [0, 1]
+    taken, reasons = second.take(cards, 2)
+    assert [card.index for card in taken] == [2, 3]
+    assert reasons[0] == "GPU 0: claimed by another raygpu job"
+
+
+def test_missing_nvml_fields_fail_no_working_card(sim, monkeypatch):
+    from raygpu._check.checkup import of_this_machine
+
+    def unsupported(*_):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    for field in "MemoryInfo Name UUID ComputeMode CudaComputeCapability ComputeRunningProcesses".split():
+        monkeypatch.setattr(pynvml, f"nvmlDeviceGet{field}", unsupported)
+    assert [row.verdict for row in of_this_machine(None, None, 30).rows] == ["ok"] * 4
+    assert sim.cards("compute") == {0, 1, 2, 3}

@@ -1,0 +1,81 @@
+"""The manual's code runs, and nothing public lacks an entry."""
+
+import re
+import shlex
+
+import click
+import pytest
+import ray.train.torch  # noqa: F401  (loaded once, for the forks)
+from testbed import ROOT
+from workloads import compute
+
+import raygpu
+from raygpu import report
+from raygpu.cli import command, spec_file
+from raygpu.errors import FAULTS
+
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def text(name):
+    return PAGES[name].read_text()
+
+
+def blocks(name, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text(name), re.DOTALL | re.MULTILINE)
+
+
+def test_every_fault_code_has_an_entry():
+    assert re.findall(r"^### (.*)", text("troubleshooting.md"), re.MULTILINE) == list(FAULTS)
+
+
+@pytest.mark.parametrize(
+    ("page", "model"),
+    [
+        ("spec.md", raygpu.GpuSpec),
+        *(("report.md", getattr(report, name)) for name in ("GpuReport", "RunRecord", "Attempt", "CardUse")),
+    ],
+)
+def test_every_field_has_a_row(page, model):
+    first_cells = " ".join(re.findall(r"^\|(.*?)\|", text(page), re.MULTILINE))
+    assert [name for name in model.model_fields if f"`{name}`" not in first_cells] == []
+
+
+def test_every_flag_is_described():
+    options = [each for sub in command.commands.values() for each in sub.params if isinstance(each, click.Option)]
+    own = [each.opts[0] for each in options if each.name not in raygpu.GpuSpec.model_fields]
+    assert [flag for flag in own if f"`{flag}" not in text("command-line.md")] == []
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
+    for name, page in PAGES.items():
+        assert name == "README.md" or f"(docs/{name})" in text("README.md")
+        for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text(name)):
+            path = page.parent / target if target else page
+            assert path.exists(), (name, target)
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
+            assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings], (name, anchor)
+
+
+def test_the_commands_and_spec_files_shown_are_valid():
+    lines = [line for name in PAGES for block in blocks(name, "sh") for line in block.splitlines() if "raygpu " in line]
+    assert lines
+    for line in lines:
+        name, *arguments = shlex.split(line.partition("raygpu ")[2], comments=True)
+        command.commands[name].make_context(name, arguments)
+    (shown,) = blocks("command-line.md", "yaml")
+    assert raygpu.GpuSpec(**spec_file.parse(shown)).device_ids == (2, 3)
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
+def test_the_code_of_each_page_runs(sim, cluster, name):
+    exec("\n".join(blocks(name, "python")), {"__name__": "__main__"})
+    assert sim.cards() <= {2, 3}
+
+
+def test_the_readmes_change_gives_the_readmes_error(sim, cluster):
+    sim.machine([{}, {}, {}, {"kernel": "ecc", "ecc_uncorrected": 2}])
+    (diff,), (shown,) = blocks("README.md", "diff"), blocks("README.md", "text")
+    with pytest.raises(raygpu.GpuCheckError) as caught:
+        exec("\n".join(line[1:] for line in diff.splitlines() if line.startswith("+")), {"train_fn": compute})
+    assert f"raygpu.GpuCheckError: {caught.value}\n" == shown.replace("gpu-07", caught.value.findings[0].node)

@@ -1,0 +1,80 @@
+import random
+
+import pytest
+
+from raygpu import Finding
+from raygpu._cluster.recovery import Blame, Decision, Recovery
+from raygpu.errors import FAULTS, Scope
+
+CARDS = [("node", str(number)) for number in range(3)]
+
+
+def blame(code, card=CARDS[0], sure=True):
+    return [Blame(Finding(code, "", ""), card[0], (card,), sure)]
+
+
+def plenty(cards, nodes):
+    return True
+
+
+def nothing_else(cards, nodes):
+    return not (cards or nodes)
+
+
+@pytest.mark.parametrize("code", [code for code, kind in FAULTS.items() if kind.scope is not Scope.AFTERWARDS])
+def test_each_code_is_met_as_its_scope_says(code):
+    decision = Recovery(3).failed("trial", blame(code), plenty)
+    scope = FAULTS[code].scope
+    assert decision.retry == (scope in (Scope.NODE, Scope.CARD, Scope.MOMENT) or code == "forbidden-device")
+    assert bool(decision.nodes) == (scope is Scope.NODE)
+    assert bool(decision.cards) == (scope is Scope.CARD or code == "low-memory")
+
+
+@pytest.mark.parametrize("code", ["device-fault", "no-driver"])
+def test_a_permanent_fault_with_nothing_to_spare_stops_at_once(code):
+    assert not Recovery(3).failed("trial", blame(code), nothing_else).retry
+
+
+@pytest.mark.parametrize("retries", [0, 1, 3, 6])
+def test_the_only_card_gets_max_retries_with_growing_pauses(retries):
+    recovery = Recovery(retries)
+    decisions = [recovery.failed("trial", blame("no-device"), nothing_else) for _ in range(retries + 1)]
+    assert [each.retry for each in decisions] == [True] * retries + [False]
+    assert [each.delay_s for each in decisions[:-1]] == [0.5 * 2**step for step in range(retries)]
+
+
+def test_an_uncertain_blame_condemns_no_card_and_isolates_the_next_check():
+    recovery = Recovery(3)
+    decision = recovery.failed("group", blame("device-fault", sure=False), plenty)
+    assert (decision.retry, decision.cards, recovery.isolate) == (True, frozenset(), True)
+
+
+def test_a_node_that_hangs_before_its_cards_are_known_is_avoided_if_there_is_another():
+    blames = [Blame(Finding("check-timeout", "", ""), "node", (), sure=False)]
+    assert Recovery(3).failed("trial", blames, plenty).nodes == {"node"}
+    assert Recovery(3).failed("trial", blames, nothing_else) == Decision(retry=True)
+
+
+def sweep(seed, failure_rate, dead):
+    """48 trials, each tried on any card that is left. Returns the attempts, or None if the run was stopped."""
+    rng, recovery, left, attempts = random.Random(seed), Recovery(3), list(CARDS), 0
+    for trial in range(48):
+        while True:
+            card, attempts = rng.choice(left), attempts + 1
+            if card not in dead and rng.random() >= failure_rate:
+                recovery.worked([card])
+                recovery.started(trial)
+                break
+            decision = recovery.failed(trial, blame("no-device", card), lambda cards, _: bool({*left} - {*cards}))  # noqa: B023
+            if not decision.retry:
+                return None
+            left = [each for each in left if each not in decision.cards]
+    return attempts
+
+
+def test_one_dead_card_of_three_never_costs_a_trial():
+    assert {sweep(seed, 0, CARDS[:1]) for seed in range(200)} == {48 + 3}
+
+
+def test_with_every_card_dead_the_sweep_stops():
+    assert {sweep(seed, 0, CARDS) for seed in range(20)} == {None}

@@ -1,0 +1,128 @@
+import json
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pyarrow.fs
+import pytest
+from click.testing import CliRunner
+
+from raygpu import Finding, GpuReport, GpuSpec
+from raygpu._cluster.journal import Journal
+from raygpu._devices.sizes import GIB
+from raygpu.cli import command
+from raygpu.report import FILE_NAME, Attempt, CardUse, RunRecord
+
+STORED = Path(__file__).parent / "data" / "report-format-1.json"
+
+
+def attempt(number, card=0, start=0, peak=GIB, **fields):
+    use = CardUse(device=card, model="Tesla T4", total_memory=15 * GIB, peak_memory=peak, used="yes")
+    return Attempt(
+        **{"worker": f"trial {number}", "node": "gpu-07", "cards": [use], "start": start, "end": start + 10, **fields}
+    )
+
+
+def report(*attempts):
+    return GpuReport(spec=GpuSpec(), runs=[RunRecord(start=0, end=40, status="finished")], attempts=list(attempts))
+
+
+def show(folder, *arguments, status=0):
+    result = CliRunner().invoke(command, ["report", str(folder), *map(str, arguments)], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def elements(page):
+    found = []
+    parser = HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: found.append((tag, dict(attributes)))
+    parser.feed(page)
+    return found
+
+
+def test_a_stored_report_of_format_1_opens_whole():
+    assert GpuReport.parse(STORED.read_bytes()).model_dump(mode="json") == json.loads(STORED.read_text())
+    assert "no-device" in show(STORED)
+
+
+def test_packing_is_suggested_only_when_more_trials_would_fit():
+    small, large = (report(attempt(1, peak=peak), attempt(2, peak=peak)).summary() for peak in (2 * GIB, 9 * GIB))
+    assert small[-1] == 'Up to 5 trials would fit on a card with gpus_per_worker="auto", gpu_memory="2560MiB".'
+    assert large == ["2 workers ran on GPU 0 on gpu-07.", "Peak GPU memory of a worker: 9.0 GiB."]
+
+
+def test_the_table_has_a_row_for_each_attempt_also_from_a_uri(tmp_path):
+    (tmp_path / FILE_NAME).write_text(report(attempt(1), attempt(2, 3, 20, retries=1)).model_dump_json())
+    rows = [" ".join(line.split()) for line in show(tmp_path.as_uri()).splitlines() if line.startswith("trial")]
+    assert rows[1] == "trial 2 gpu-07 3 +20.0 s 10.0 s - 1 1.0 GiB yes passed"
+    assert len(rows) == 2
+
+
+def test_the_page_has_a_lane_for_each_card_and_a_bar_for_each_attempt(tmp_path):
+    failed = attempt(3, 1, 20, started=False, findings=[Finding("no-device", "none.", "retry.")])
+    (tmp_path / FILE_NAME).write_text(report(attempt(1), attempt(2, 0, 5), failed).model_dump_json())
+    show(tmp_path, "--html", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert sum(attributes.get("class") == "lane" for _, attributes in elements(page)) == 2
+    bars = [(a["class"], a["x"], a["width"], a["y"]) for tag, a in elements(page) if tag == "rect"]
+    assert bars == [
+        ("ran", "0.0000%", "25.0000%", "0.0"),
+        ("ran odd", "12.5000%", "25.0000%", "16.0"),
+        ("fault", "50.0000%", "25.0000%", "0.0"),
+    ]
+    assert "busy 38%" in page
+    assert not [attributes for _, attributes in elements(page) if {"src", "href"} & attributes.keys()]
+
+
+def test_users_text_stays_text(tmp_path):
+    text = '"><script>[red]\x1b[2J'
+    record = report(attempt(text, node=text, findings=[Finding("cuda-error", text, text, text, text, text, text)]))
+    record.runs[0].plan, record.versions[text] = text, text
+    (tmp_path / FILE_NAME).write_text(record.model_dump_json())
+    show(tmp_path, "--html", tmp_path / "page.html")
+    assert "script" not in dict(elements((tmp_path / "page.html").read_text()))
+    assert "\x1b" not in show(tmp_path)
+    assert "<script>[red]" in show(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (None, "there is no"),
+        (report().model_dump_json()[:-9], "damaged"),
+        ("[]", "not a raygpu report"),
+        ('{"format_version": 2, "anything": 1}', "upgrade raygpu"),
+        ('{"format_version": 1, "spec": {}, "runs": [{"start": 1e300}]}', "runs.0.start"),
+    ],
+)
+def test_a_missing_damaged_or_newer_report_gets_a_message(tmp_path, text, words):
+    if text:
+        (tmp_path / FILE_NAME).write_text(text)
+    assert words in show(tmp_path, status=1)
+
+
+def test_the_page_never_replaces_the_report(tmp_path):
+    (tmp_path / FILE_NAME).write_text(report().model_dump_json())
+    assert "the report itself" in show(tmp_path, "--html", tmp_path / FILE_NAME, status=1)
+
+
+def write(folder):
+    journal = Journal(GpuSpec())
+    journal.keep_in(pyarrow.fs.LocalFileSystem(), str(folder))
+    journal.record("key", attempt(1))
+    journal.close(None)
+
+
+def test_a_later_run_adds_to_the_report_and_a_damaged_one_is_kept_aside(tmp_path):
+    (tmp_path / FILE_NAME).write_text("{")
+    write(tmp_path)
+    write(tmp_path)
+    assert len(GpuReport.parse((tmp_path / FILE_NAME).read_text()).attempts) == 2
+    assert [path.read_text() for path in tmp_path.iterdir() if path.name != FILE_NAME] == ["{"]
+
+
+def test_a_report_that_cannot_be_written_fails_no_run(tmp_path, said):
+    (tmp_path / "file").touch()
+    write(tmp_path / "file" / "run")
+    assert "report" in said()[0]
+    assert said()[1].startswith("1 worker ran")

@@ -1,0 +1,145 @@
+"""`raygpu run` as a stand-in for `python`, and its flags and spec files."""
+
+import signal
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from raygpu import GpuSpec
+from raygpu.cli import spec_file
+
+RAYGPU = Path(sysconfig.get_path("scripts"), "raygpu")
+IDLE = "raygpu: nothing was guarded: this process started no TorchTrainer, Tune sweep or RLlib algorithm.\n"
+
+LOOK_AROUND = """
+import atexit, os, pickle, signal, sys
+class Own: pass
+atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Own()))), "ray" in sys.modules))
+print(sys.argv, sys.path[0], len(sys.path), __name__, __file__, __package__, __spec__ and __spec__.name)
+print(sorted(globals()))
+print(sys.stdin.read(), signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM), sorted(os.environ))
+"""
+SHOW_FLAGS = "from raygpu._cluster.settings import Settings; print(repr(Settings(None).spec))"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def outcome(*command, text="typed"):
+    done = subprocess.run(command, input=text, capture_output=True, text=True)
+    return done.returncode, done.stdout, done.stderr.replace(IDLE, "")
+
+
+@pytest.mark.parametrize(
+    "target", [["tools/look.py"], ["-m", "tools.look"], ["tools"], ["-"]], ids=["script", "module", "folder", "stdin"]
+)
+def test_the_script_sees_what_it_would_under_python(target):
+    Path("tools").mkdir()
+    for name in "look.py", "__main__.py":
+        Path("tools", name).write_text(LOOK_AROUND)
+    arguments = [*target, "--help", "--device-ids", "a b", "--", "-m"]
+    expected = outcome(sys.executable, *arguments, text=LOOK_AROUND)
+    assert expected[0] == 0
+    assert outcome(RAYGPU, "run", *arguments, text=LOOK_AROUND) == expected
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "raise SystemExit(7)",
+        "raise SystemExit('a message')",
+        "def inner(): 1 / 0\ninner()",
+        "def broken(:",
+        "input(); input()",
+        f"import os, time; os.kill(os.getpid(), {signal.SIGINT:d}); time.sleep(9)",
+        f"import os; os.kill(os.getpid(), {signal.SIGTERM:d})",
+    ],
+)
+def test_its_ending_and_traceback_are_its_own(source):
+    Path("script.py").write_text(source)
+    expected = outcome(sys.executable, "script.py")
+    assert expected[0] != 0
+    assert outcome(sys.executable, "-m", "raygpu", "run", "script.py") == expected
+
+
+def test_a_script_that_starts_nothing_is_told_so_and_keeps_its_own_ray_settings():
+    source = """
+import os
+os.environ["RAY_DEDUP_LOGS_AGG_WINDOW_S"] = "77"
+import ray
+print(ray._private.ray_constants.RAY_DEDUP_LOGS_AGG_WINDOW_S)
+"""
+    done = subprocess.run([RAYGPU, "run", "-"], input=source, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("77\n", IDLE)
+
+
+def test_every_field_is_a_flag_and_help_loads_neither_ray_nor_torch():
+    _, text, imports = outcome(sys.executable, "-X", "importtime", "-m", "raygpu", "run", "--help")
+    assert [name for name in GpuSpec.model_fields if f"--{name.replace('_', '-')} " not in text] == []
+    assert not {"ray", "torch"} & {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+
+
+def test_a_flag_overrides_the_file_and_says_so():
+    Path("spec.yaml").write_text("num_workers: 4\nfallback: cpu\n")
+    flags = ["--spec", "spec.yaml", "--num-workers", "2", "--device-ids", "{gpu-07: [2, 3]}"]
+    _, shown, said = outcome(RAYGPU, "run", *flags, "-", text=SHOW_FLAGS)
+    assert eval(shown) == GpuSpec(num_workers=2, fallback="cpu", device_ids={"gpu-07": [2, 3]})
+    assert "--num-workers 2 overrides spec.yaml" in said
+
+
+def test_bad_flags_and_fields_are_all_named_before_the_script_starts():
+    Path("spec.yaml").write_text("num_gpus: 1\n")
+    status, shown, said = outcome(RAYGPU, "run", "--spec", "spec.yaml", "--gpu-memory", "8", "-", text="print(1)")
+    assert (status, shown) == (2, "")
+    assert "spec.yaml: 'num_gpus': unknown field; did you mean gpus_per_worker?" in said
+    assert "--gpu-memory: '8' has no unit" in said
+
+
+YAML = "device_ids: 2,3\ncheck: off\ngpu_memory: 8 GiB # each\nnum_workers:\n"
+JSON = '{\n\t"device_ids": [2, 3],\n\t"check": "off",\n\t"gpu_memory": "8GiB", "num_workers": null\n}'
+
+
+@pytest.mark.parametrize("text", [YAML, f"---\n{YAML}---\n", JSON])
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_files_as_people_save_them_give_the_same_spec(text, encoding, newline):
+    Path("spec").write_text(text, encoding, newline=newline)
+    assert GpuSpec(**spec_file.read("spec")) == GpuSpec(device_ids=[2, 3], check="off", gpu_memory="8GiB")
+
+
+def test_yaml_reads_no_number_in_its_own_way():
+    assert GpuSpec(**spec_file.parse("device_ids: [010]\nmax_retries: 010")) == GpuSpec(device_ids=[10], max_retries=10)
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b"check: off\ndevice_ids: [2, 3\n", "line 3"),
+        (b"check: off\ncheck: worker\n", "line 2: 'check' is given twice"),
+        (b"check: off\n# caf\xe9\n", "line 2 is not UTF-8"),
+        (b"check: off\n\x00", "line 2 holds a control character"),
+        (b"- 2\n- 3\n", "map fields"),
+        (b"# nothing\n", "empty"),
+        (b"a: &a [*a]", "no anchor"),
+        (b"[" * 100_000, "line 1: .*nest"),
+        (b"#" * 1_000_001, "1 MB"),
+        (BOMB.encode(), "expands"),
+    ],
+    ids=lambda each: str(each)[:20],
+)
+def test_a_broken_or_huge_file_is_refused_with_its_cause(data, words):
+    Path("spec").write_bytes(data)
+    with pytest.raises(ValueError, match=words):
+        spec_file.read("spec")
+
+
+def test_an_endless_file_is_refused_too():
+    with pytest.raises(ValueError, match="1 MB"):
+        spec_file.read("/dev/zero")

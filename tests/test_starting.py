@@ -1,0 +1,147 @@
+"""Clusters that raygpu starts itself, and so gives their mask."""
+
+import os
+
+import pytest
+import ray
+from ray import tune
+from testbed import A100, NODE
+from workloads import compute, note, notes, trial
+
+import raygpu
+from raygpu import GpuRequestError, GpuTrainer, RayGpuError, RayGpuWarning, gpu_tuner
+
+pytestmark = pytest.mark.ray
+
+MASK = "CUDA_VISIBLE_DEVICES"
+
+
+def sweep(resources=None, count=1, trainable=trial):
+    config = tune.RunConfig(storage_path=os.getcwd(), verbose=0)
+    tuner = gpu_tuner(trainable, resources=resources, tune_config=tune.TuneConfig(num_samples=count), run_config=config)
+    results = tuner.fit()
+    assert not results.errors
+    return results
+
+
+def test_ids_mean_what_nvidia_smi_shows_among_mixed_models_and_a_notebook_can_pin_anew(sim, monkeypatch):
+    sim.machine([{}, {}, {}, A100])  # CUDA by itself would call the last card 0
+    with monkeypatch.context() as patch:
+        patch.setattr("raygpu._cluster.steering.steer", None)  # a cluster of just these cards needs no steering
+        sweep({"device_ids": [2, 3]}, 2)
+    assert ray.cluster_resources()["GPU"] == 2
+    assert sim.cards() == {2, 3}
+    with pytest.raises(GpuRequestError, match=r"(?s)unknown-device.*ray\.shutdown\(\)"):
+        sweep({"device_ids": [0]})
+    sim.reset()
+    sim.machine([{}, {}, {}, A100])
+    sweep({"accelerator_type": "A100"}, 2)
+    assert sim.cards() == {3}
+    ray.shutdown()
+    assert not {MASK, "CUDA_DEVICE_ORDER"} & os.environ.keys()
+    raygpu.init(device_ids=[0], **NODE)
+    sweep()
+    assert sim.cards() == {3, 0}
+
+
+@pytest.mark.parametrize(
+    ("mask", "device_ids", "code", "words"),
+    [
+        ("0,1", [2], "unknown-device", "never widens"),
+        (None, [4], "unknown-device", "GPU 3 (Tesla T4)"),
+        (None, {"elsewhere": [0]}, "unknown-device", "'elsewhere'"),
+        ("0,9", None, "bad-mask", "9 names no single card"),
+        ("cuda:0", None, "bad-mask", "cuda:0"),
+    ],
+)
+def test_a_bad_pin_or_mask_is_refused_before_ray_starts(sim, mask, device_ids, code, words):
+    os.environ.update({MASK: mask} if mask else {})
+    with pytest.raises(GpuRequestError) as caught:
+        raygpu.init(device_ids=device_ids)
+    assert (caught.value.code, ray.is_initialized(), os.environ.get(MASK)) == (code, False, mask)
+    assert words in str(caught.value)
+
+
+def test_a_mask_in_a_runtime_env_is_refused(sim):
+    with pytest.raises(GpuRequestError, match="bad-mask"):
+        raygpu.init(runtime_env={"env_vars": {MASK: "0"}})
+    with pytest.raises(GpuRequestError, match="bad-mask"):
+        GpuTrainer(print, run_config=raygpu.train.RunConfig(worker_runtime_env={"env_vars": {MASK: "0"}}))
+
+
+def test_ray_client_is_refused_by_name(sim):
+    with pytest.raises(GpuRequestError, match=r"(?s)unsupported-ray.*Ray Client"):
+        raygpu.init(address="ray://127.0.0.1:10001")
+
+
+def test_a_mask_whose_meaning_is_plain_is_put_right(sim, said):
+    os.environ[MASK] = "1-2"  # one card to Ray and to CUDA
+    raygpu.init(**NODE)
+    sweep(None, 2)
+    assert sim.cards() == {1, 2}
+    assert "taking it as '1,2'" in said()[0]
+    ray.shutdown()
+    assert os.environ[MASK] == "1-2"
+
+
+def test_a_mask_that_was_set_after_ray_init_is_honoured(sim):
+    ray.init(**NODE)
+    os.environ[MASK] = "3"
+    sweep()
+    assert sim.cards() == {3}
+
+
+def test_a_bad_mask_under_a_plain_ray_init_is_refused(sim):
+    os.environ[MASK] = "0,1,1"
+    ray.init(**NODE)
+    with pytest.raises(GpuRequestError, match="bad-mask"):
+        sweep()
+    assert not sim.events("init")
+
+
+def test_a_slurm_job_without_gpus_is_told_how_to_request_one_and_may_fall_back(sim):
+    os.environ.update({"SLURM_JOB_ID": "77", MASK: ""})
+    raygpu.init(**NODE)
+    with pytest.raises(RayGpuError, match=r"(?s)^\[no-gpu-granted\].*--gres=gpu:1"):
+        GpuTrainer(print).fit()
+    with pytest.warns(RayGpuWarning, match="no-gpu-granted"):
+        (result,) = sweep({"fallback": "cpu"}, trainable=lambda _: {"device": raygpu.get_device().type})
+    assert result.metrics["device"] == "cpu"
+
+
+def test_with_no_driver_the_root_cause_leads(sim):
+    sim.machine(driver="not_loaded")
+    raygpu.init(device_ids=[2], **NODE)
+    with pytest.raises(RayGpuError, match=r"^\[no-driver\]"):
+        sweep()
+
+
+def test_a_lost_card_does_not_shift_the_numbers_of_the_others(sim):
+    sim.machine([{"lost": True}, {}, {}, {}])
+    raygpu.init(device_ids=[2], **NODE)
+    sweep()
+    assert sim.cards() == {2}
+
+
+def test_a_mig_slice_reaches_the_worker_intact(sim):
+    def look(config):
+        note(log, os.environ[MASK])
+
+    log, slice_id = os.path.abspath("log"), "MIG-1b2c3d4e-0000-1111-2222-333344445555"
+    sim.machine([{**A100, "mig": True}])
+    raygpu.init(device_ids=[slice_id], **NODE)
+    sweep({"check": "off", "if_unused": "ignore"}, trainable=look)  # the simulated driver has no slices
+    assert notes(log) == [slice_id]
+
+
+def test_an_idle_cluster_claims_its_cards_until_it_is_shut_down(sim):
+    from raygpu._devices import idle, nvml
+
+    sim.machine([{"foreign": [{"pid": 4242, "mib": 900}]}, {}, {}, {}])
+    raygpu.init(device_ids="idle", num_gpus=2, **NODE)
+    sweep(None, 2, lambda _: {"sum": compute().sum().item()})
+    assert sim.cards() == {1, 2}
+    other_job = idle.Claims()
+    assert [card.index for card in other_job.take(nvml.inventory().cards)[0]] == [3]
+    ray.shutdown()
+    assert [card.index for card in other_job.take(nvml.inventory().cards)[0]] == [1, 2]
