@@ -9,11 +9,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any
 
+from raygpu._check.order import ids_for_node
 from raygpu._cluster.log import say
 from raygpu._cluster.settings import CHOSEN_ZERO, flags
 from raygpu._devices import environment
@@ -24,6 +26,8 @@ from raygpu.spec import GpuSpec
 
 Patch = Callable[..., Any]
 """Takes Ray's own function, and then the arguments of the call."""
+
+_NODE_ID = re.compile("[0-9a-fA-F]{56}")
 
 
 def install(values: Mapping[str, Any], *, train_in_tune: bool = False) -> None:
@@ -51,15 +55,13 @@ def _narrow(device_ids: Any) -> None:
         return
     flags.inherited = {name: os.environ.get(name) for name in (MASK, ORDER)}
     machine = Machine.here(os.environ.get(MASK))
-    with contextlib.suppress(RayGpuError):
-        if isinstance(device_ids, dict):
-            from raygpu._check.order import ids_for_node
-
-            device_ids = ids_for_node(device_ids, [machine.host, machine.host.partition(".")[0]]) or None
-        if device_ids and machine.cards and not any(str(each).startswith("MIG-") for each in device_ids):
-            granted = machine.granted()
-            allowed = [card for each in device_ids for card in granted if names(each, card)]
-            environment.set_variables(mask_for(allowed, machine))
+    nodes = list(device_ids) if isinstance(device_ids, dict) else []
+    ids = ids_for_node(device_ids, machine.own_names(nodes))
+    may_be_named = not ids and any(map(_NODE_ID.fullmatch, nodes))  # only the cluster knows this machine's node id
+    if machine.cards and not may_be_named:
+        with contextlib.suppress(RayGpuError):
+            offered = machine.on_offer(ids)
+            environment.set_variables(mask_for([card for each in ids for card in offered if names(each, card)], machine))
 
     def refused(name: str, value: str | None) -> None:
         flags.overrode("device_ids", f"it sets {name}={value!r}" if value is not None else f"it unsets {name}")

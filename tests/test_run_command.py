@@ -1,6 +1,7 @@
 """`raygpu run` as a stand-in for `python`, and its flags and spec files."""
 
 import signal
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -90,6 +91,27 @@ def test_a_flag_overrides_the_file_and_says_so():
     _, shown, said = outcome(RAYGPU, "run", *flags, "-", text=SHOW_FLAGS)
     assert eval(shown) == GpuSpec(num_workers=2, fallback="cpu", device_ids={"gpu-07": [2, 3]})
     assert "--num-workers 2 overrides spec.yaml" in said
+
+
+SLICE = "MIG-1b2c3d4e-0000-1111-2222-333344445555"
+
+
+@pytest.mark.parametrize(
+    ("device_ids", "inherited", "seen"),
+    [
+        ("2,3", "1,2", "2"),
+        (f"{{{socket.gethostname().upper()}: [3]}}", None, "3"),
+        ("{127.0.0.1: [2, 3], elsewhere: [0]}", None, "2,3"),
+        ("{elsewhere: [0]}", None, ""),
+        (f"{{{'ab' * 28}: [1]}}", "0,1", "0,1"),
+        (SLICE, None, SLICE),
+    ],
+    ids=["list", "host name", "address", "another node", "node id", "MIG"],
+)
+def test_the_script_itself_sees_only_its_machines_allowed_cards(python, device_ids, inherited, seen):
+    source = "import os; print(os.environ['CUDA_VISIBLE_DEVICES'])"
+    env = {"CUDA_VISIBLE_DEVICES": inherited} if inherited else {}
+    assert python(RAYGPU, "run", "--device-ids", device_ids, "-", input=source, env=env).stdout == f"{seen}\n"
 
 
 def test_bad_flags_and_fields_are_all_named_before_the_script_starts():

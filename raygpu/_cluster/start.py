@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from raygpu._check import diagnosis
-from raygpu._check.order import Pin, ids_for_node, node_names
+from raygpu._check.order import Pin, ids_for_node
 from raygpu._cluster import hooks, private
 from raygpu._cluster.log import say
 from raygpu._cluster.settings import ACCELERATOR, conflict, flags, refuse_mask_in
@@ -111,7 +111,7 @@ def _start_cluster(
     if device_ids == "idle" and cards:
         cards = _idle(machine, cards, claims, arguments.get("num_gpus"))
     elif device_ids not in (None, "idle") and cards:
-        cards = local_cards(machine, device_ids, cards)
+        cards = _local_cards(machine, device_ids)
     cards = [card for card in cards if not card.lost]
     undoing.callback(set_variables(mask_for(cards, machine) if pinned else _repaired(machine, cards)))
     with private.first_card_is(cards[0].name if cards else None):
@@ -121,9 +121,9 @@ def _start_cluster(
     return context
 
 
-def local_cards(machine: Machine, pin: Pin, granted: list[Card]) -> list[Card]:
+def _local_cards(machine: Machine, pin: Pin) -> list[Card]:
     """The cards that an allow-list names on a machine that is to be a cluster by itself."""
-    mine = (*node_names("", ray.util.get_node_ip_address(), machine.host), "localhost", "127.0.0.1")
+    mine = machine.own_names(pin if isinstance(pin, dict) else ())
     if isinstance(pin, dict) and (others := [name for name in pin if not ids_for_node({name: (0,)}, mine)]):
         raise fault(
             "unknown-device",
@@ -131,9 +131,7 @@ def local_cards(machine: Machine, pin: Pin, granted: list[Card]) -> list[Card]:
             "attach to the cluster first, with raygpu.init(address=...) or RAY_ADDRESS.",
         )
     ids = ids_for_node(pin, mine)
-    # NVML's list does not show MIG slices, so with no mask to narrow they are taken on trust.
-    slices = [Card(uuid=str(each)) for each in ids if str(each).startswith("MIG-") and meaning(machine.mask) is None]
-    cards = machine.select(ids, [*granted, *slices])
+    cards = machine.select(ids, machine.on_offer(ids))
     if lost := [card for card in cards if card.lost]:
         template = diagnosis.lost_card()
         raise error_for([Finding(template.code, template.found, template.fix, machine.host, card.id) for card in lost])

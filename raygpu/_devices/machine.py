@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import ipaddress
 import os
 import re
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from raygpu._devices import libcuda, nvml
@@ -84,6 +85,15 @@ class Machine:
             raise bad_mask(self.mask or "", f"{listed(missing)} names no single card; {self.host} has {self.listing()}")
         return list(dict.fromkeys(card for card in cards if card))
 
+    def on_offer(self, ids: Ids) -> list[Card]:
+        """What `ids` may choose from. NVML lists no MIG slices, so with no mask to narrow they are taken on trust."""
+        slices = [Card(uuid=str(each)) for each in ids if str(each).startswith("MIG-") and meaning(self.mask) is None]
+        return [*self.granted(), *slices]
+
+    def own_names(self, candidates: Iterable[str]) -> list[str]:
+        """What a mapping with these keys may call this process's machine before Ray runs, most specific first."""
+        return [*filter(_is_own_address, candidates), self.host, self.host.partition(".")[0], "localhost"]
+
     def listing(self, cards: Sequence[Card] | None = None) -> str:
         """For example "GPU 0 (Tesla T4), GPU 1 (Tesla T4)"."""
         cards = self.cards if cards is None else cards
@@ -117,6 +127,17 @@ class Machine:
             found = f"GPU {wanted} exists, but only {self.listing(available)} was granted{cause}."
             fix += " device_ids narrows what was granted, and never widens it."
         return Finding("unknown-device", found, fix, node=self.host)
+
+
+def _is_own_address(text: str) -> bool:
+    """Only a machine's own addresses can be bound. Nothing is looked up or sent."""
+    try:
+        family = socket.AF_INET6 if ipaddress.ip_address(text).version == 6 else socket.AF_INET
+        with socket.socket(family, socket.SOCK_DGRAM) as handle:
+            handle.bind((text, 0))
+    except (ValueError, OSError):
+        return False
+    return True
 
 
 def names(wanted: DeviceId, card: Card) -> bool:
