@@ -139,6 +139,24 @@ def test_why_a_machine_offers_no_gpu(machine, code, fix):
     assert fix in finding.fix
 
 
+@pytest.mark.parametrize(
+    ("capability", "driver_cuda", "index"),
+    [((12, 0), 12080, "cu128"), ((12, 0), 13000, "cu130"), ((7, 0), 13000, "cu126"), ((8, 0), 11040, "cu118")],
+)
+def test_every_fault_suggests_the_one_build_that_suits_both_card_and_driver(capability, driver_cuda, index):
+    card = Card(0, capability=capability)
+    machine = Machine("host", Inventory("ok", (card,), cuda=driver_cuda))
+    for failure in Failure("build"), Failure("init", "too old"), Failure("kernel", "no kernel image"):
+        assert f"whl/{index})" in diagnosis.diagnose(diagnosis.Evidence(failure, Build(), machine, card)).fix
+
+
+def test_no_build_is_suggested_for_a_card_that_none_serves():
+    card = Card(0, capability=(3, 5))
+    machine = Machine("host", Inventory("ok", (card,), cuda=11040))
+    for failure in Failure("init", "too old"), Failure("kernel", "no kernel image"):
+        assert "pip" not in diagnosis.diagnose(diagnosis.Evidence(failure, Build(), machine, card)).fix
+
+
 @pytest.mark.cuda_torch
 @pytest.mark.skipif("+cpu" in version("torch"), reason="needs a CUDA build of torch")
 @pytest.mark.skipif(os.path.exists("/proc/driver/nvidia"), reason="the real driver would answer")

@@ -6,7 +6,7 @@ To recognise a new CUDA message, add a row to `_MESSAGES`.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from raygpu._check.order import Needs
@@ -18,7 +18,13 @@ from raygpu._devices.sizes import rough_size
 from raygpu.errors import Finding, listed
 
 _MINIMUM_DRIVER = {11: 450, 12: 525, 13: 580}
-_WHEEL_INDEX = {11: "cu118", 12: "cu126", 13: "cu130"}
+# PyTorch's indexes in order of choice, each with its CUDA major and the oldest and newest card that it serves.
+_WHEELS = [
+    ("cu130", 13, (7, 5), (99, 0)),
+    ("cu126", 12, (5, 0), (9, 0)),
+    ("cu128", 12, (7, 5), (12, 1)),
+    ("cu118", 11, (5, 0), (9, 0)),
+]
 _REPORT_CARD = (
     "leave the card out of device_ids, and tell the machine's administrator (`nvidia-smi -q`, Xid in `dmesg`)."
 )
@@ -76,7 +82,8 @@ def none_in_ray(machine: Machine) -> Finding:
 
 
 def cpu_only(build: Build, machine: Machine) -> Finding:
-    fix = f"install a CUDA build ({_reinstall(min(_driver_major(machine) or 12, 13))})."
+    command = _reinstall(machine.cards, machine.inventory.cuda or 12000)
+    fix = f"install a CUDA build ({command or _reinstall((), None)})."
     if build.import_error:
         fix += ' If the work uses another framework, set check="off".'
         return Finding("cpu-only-torch", f"torch cannot be imported: {build.import_error}", fix)
@@ -110,13 +117,18 @@ def crashed(how: str) -> Finding:
     return Finding("cuda-error", f"the process that was checking CUDA {how}", fix)
 
 
-def _reinstall(cuda_major: int) -> str:
-    index = _WHEEL_INDEX.get(cuda_major, "cu118")
-    return f"pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/{index}"
-
-
-def _driver_major(machine: Machine) -> int | None:
-    return machine.inventory.cuda and machine.inventory.cuda // 1000
+def _reinstall(cards: Sequence[Card], driver_cuda: int | None) -> str | None:
+    """The command for the build that the driver can run and that serves most of these cards; None if it serves none."""
+    known = [card.capability for card in cards if card.capability]
+    served = {
+        index: sum(oldest <= each <= newest for each in known)
+        for index, major, oldest, newest in _WHEELS
+        if not driver_cuda or major <= driver_cuda // 1000
+    }
+    best = max(served, key=served.__getitem__, default=None)
+    if best is None or (known and not served[best]):
+        return None
+    return f"pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/{best}"
 
 
 def _held_by(card: Card) -> str:
@@ -166,8 +178,8 @@ def _too_old(evidence: Evidence) -> Finding:
         f"; driver {inventory.driver or 'of unknown version'} supports up to CUDA {major}.{supported % 1000 // 10}."
     )
     fix = f"update the driver to {minimum} or later." if minimum else "update the driver."
-    if major in _WHEEL_INDEX:
-        fix = f"install a CUDA {major} build ({_reinstall(major)}), or {fix}"
+    if command := _reinstall(evidence.machine.cards, supported):
+        fix = f"install a CUDA {major} build ({command}), or {fix}"
     return Finding("driver-too-old", found, fix)
 
 
@@ -175,9 +187,9 @@ def _no_kernels(evidence: Evidence) -> Finding:
     build, capability = evidence.build, evidence.card.capability
     found = f"torch {build.version} has kernels for {', '.join(build.architectures) or 'other cards'}"
     found += f"; the card is sm_{capability[0]}{capability[1]}." if capability else "."
-    if capability and capability < (5, 0):
-        return Finding("unsupported-gpu", found, "leave the card out of device_ids: no current torch supports it.")
-    command = _reinstall(12 if capability and capability < (7, 5) else 13)
+    if not (command := _reinstall([evidence.card], evidence.machine.inventory.cuda)):
+        fix = "leave the card out of device_ids: no current torch supports it on this driver."
+        return Finding("unsupported-gpu", found, fix)
     return Finding("unsupported-gpu", found, f"install a build for it ({command}), or leave it out of device_ids.")
 
 
