@@ -37,7 +37,7 @@ def install(values: Mapping[str, Any], *, train_in_tune: bool = False) -> None:
     flags.values = dict(values)
     if train_in_tune:
         flags.in_trial = functools.partial(_in_trial, flags.values)
-    _narrow(GpuSpec(**values).device_ids)
+    _narrow(GpuSpec(**values))
     for module, patch in _PATCHES.items():
         register_post_import_hook(patch, module)
 
@@ -49,12 +49,13 @@ def _in_trial(values: dict[str, Any]) -> None:
             patch(import_module(module))
 
 
-def _narrow(device_ids: Any) -> None:
+def _narrow(spec: GpuSpec) -> None:
     """Hide all but the allowed cards from the script itself. What is wrong with the ids is said when Ray starts."""
-    if device_ids in (None, "idle"):
+    device_ids = spec.device_ids
+    if device_ids is None or device_ids == "idle":
         return
     flags.inherited = {name: os.environ.get(name) for name in (MASK, ORDER)}
-    machine = Machine.here(os.environ.get(MASK))
+    machine = Machine.here(os.environ.get(MASK), spec.check_timeout_s)
     nodes = list(device_ids) if isinstance(device_ids, dict) else []
     ids = ids_for_node(device_ids, machine.own_names(nodes))
     may_be_named = not ids and any(map(_NODE_ID.fullmatch, nodes))  # only the cluster knows this machine's node id

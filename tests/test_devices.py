@@ -1,10 +1,13 @@
+import time
+
 import pynvml
 import pytest
 from testbed import A100
 
+import raygpu
 from raygpu import GpuRequestError
 from raygpu._devices import idle, nvml
-from raygpu._devices.machine import Machine, is_model
+from raygpu._devices.machine import Machine, is_model, mask_for
 from raygpu._devices.mask import is_clean, meaning
 from raygpu._devices.nvml import Card, Holder, Inventory
 from raygpu._devices.sizes import GIB
@@ -68,6 +71,42 @@ def test_two_jobs_claim_different_cards(sim):
     taken, reasons = second.take(cards, 2)
     assert [card.index for card in taken] == [2, 3]
     assert reasons[0] == "GPU 0: claimed by another raygpu job"
+
+
+@pytest.mark.parametrize(("failing", "lost"), [({1}, [1]), ({0, 1, 2, 3}, [])], ids=["one", "all"])
+def test_a_card_that_alone_gives_an_unknown_error_is_lost(sim, monkeypatch, failing, lost):
+    def handle(index, real=pynvml.nvmlDeviceGetHandleByIndex):
+        if index in failing:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN)
+        return real(index)
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", handle)
+    machine = Machine.here(None)
+    assert [card.index for card in machine.cards if card.lost] == lost
+    assert mask_for([machine.cards[2]], machine)["CUDA_VISIBLE_DEVICES"] == (machine.cards[2].uuid if lost else "2")
+
+
+HUNG_NVML = "import pynvml, sys, time; pynvml.nvmlInit = lambda: time.sleep(600)\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [(["doctor"], 1), (["run", "--device-ids", "2"], 3)],
+    ids=["doctor", "run"],
+)
+def test_a_driver_that_hangs_in_nvml_is_timed_out_by_the_commands(python, arguments, status):
+    script = HUNG_NVML + "from raygpu.cli import main; main()"
+    done = python("-c", script, *arguments, "--check-timeout-s", "0.2", *["-"] * (status == 3), status=status, input="")
+    assert "[check-timeout]" in done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_a_driver_that_hangs_in_nvml_is_timed_out_before_ray_starts(sim, monkeypatch):
+    card = nvml.inventory().cards[0]
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: time.sleep(600))
+    assert nvml.refreshed(card, 0.1) is card
+    with pytest.raises(raygpu.GpuCheckError, match=r"^\[check-timeout\]"):
+        raygpu.gpu_tuner(lambda config: None, resources={"check_timeout_s": 0.1}).fit()
 
 
 def test_missing_nvml_fields_fail_no_working_card(sim, monkeypatch):

@@ -72,7 +72,7 @@ def set_verdict(checkup: Checkup, card: Card, verdict: str) -> None:
 
 def of_this_machine(mask: str | None, ids: Ids | None, timeout_s: float, progress: Progress | None = None) -> Checkup:
     """With `ids`, CUDA is started on no other card."""
-    machine = Machine.here(mask)
+    machine = Machine.here(mask, timeout_s)
     granted: list[Card] = []
     chosen: list[Card] = []
     findings: list[Finding] = []

@@ -13,7 +13,7 @@ from raygpu._check.order import Needs
 from raygpu._check.probe import Build, Failure
 from raygpu._devices.machine import Machine
 from raygpu._devices.mask import MASK, meaning
-from raygpu._devices.nvml import Card
+from raygpu._devices.nvml import HANG_FIX, Card
 from raygpu._devices.sizes import rough_size
 from raygpu.errors import Finding, listed
 
@@ -106,10 +106,8 @@ def low_memory(card: Card, free: int | None, needs: Needs) -> Finding:
 
 
 def hung(timeout_s: float) -> Finding:
-    fix = (
-        "see whether `nvidia-smi` hangs too; if so the driver needs a reset. If it is only slow, raise check_timeout_s."
-    )
-    return Finding("check-timeout", f"a CUDA call did not return within {timeout_s:g} s; its process was ended.", fix)
+    found = f"a CUDA call did not return within {timeout_s:g} s; its process was ended."
+    return Finding("check-timeout", found, HANG_FIX)
 
 
 def crashed(how: str) -> Finding:

@@ -50,7 +50,7 @@ class Examination:
                     f"{rough_size(card.free or 0)} is free; held by {listed(card.holders) or 'an unlisted process'}."
                 )
             time.sleep(_POLL_S)
-            self.seats = [replace(seat, card=nvml.refreshed(seat.card)) for seat in self.seats]
+            self.seats = [replace(seat, card=self._refreshed(seat)) for seat in self.seats]
         return [self._fault(diagnosis.low_memory(s.card, s.card.free, self.needs), [s]) for s in short if wanted]
 
     def in_children(
@@ -80,6 +80,9 @@ class Examination:
             faults.append(replace(self._explain(failure, seats), sure=sure))
         return faults
 
+    def _refreshed(self, seat: Seat) -> Card:
+        return nvml.refreshed(seat.card, self.needs.timeout_s)
+
     def _needs_left(self) -> Needs:
         return replace(self.needs, memory_wait_s=max(0, self.needs.memory_wait_s - self._waited_s))
 
@@ -94,7 +97,7 @@ class Examination:
         return True
 
     def _explain(self, failure: Failure, seats: Sequence[Seat]) -> Fault:
-        evidence = diagnosis.Evidence(failure, self.build, self.machine, nvml.refreshed(seats[0].card), self.needs)
+        evidence = diagnosis.Evidence(failure, self.build, self.machine, self._refreshed(seats[0]), self.needs)
         return self._fault(diagnosis.diagnose(evidence), seats)
 
     def _fault(self, finding: Finding, seats: Sequence[Seat]) -> Fault:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from raygpu._check.order import Pin, ids_for_node
 from raygpu._cluster import private
 from raygpu._cluster.survey import Survey
-from raygpu._devices.machine import Machine, names
+from raygpu._devices.machine import context, names
 from raygpu._devices.mask import MASK, bad_mask, is_clean, meaning
 from raygpu._devices.nvml import Card
 from raygpu.errors import Finding, error_for, listed
@@ -67,7 +67,7 @@ def late_mask(survey: Survey) -> Pin | None:
     mask = os.environ.get(MASK)
     if mask == survey.machine.mask or not meaning(mask):
         return None
-    cards = Machine.here(mask).granted()
+    cards = replace(survey.machine, mask=mask, variables=context()).granted()
     owned = [card.uuid for card in survey.cards.values()]
     if any(card.uuid not in owned for card in cards):
         raise bad_mask(

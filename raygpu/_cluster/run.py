@@ -53,7 +53,7 @@ class Run:
         settings.flags.guarded += 1
 
     def connect(self) -> None:
-        start.ensure_running(self.spec.device_ids)
+        start.ensure_running(self.spec)
         _close_dropped()
         self._job = start.job()
         self.mailbox = Mailbox()

@@ -37,10 +37,12 @@ def init(*, device_ids: object = None, **ray_init_arguments: Any) -> Any:
     return start(GpuSpec(device_ids=device_ids).device_ids, ray_init_arguments)
 
 
-def start(device_ids: DeviceIds | None, arguments: dict[str, Any]) -> Any:
+def start(device_ids: DeviceIds | None, arguments: dict[str, Any], timeout_s: float | None = None) -> Any:
+    """`timeout_s` is a run's check_timeout_s."""
     hooks.require(private.HOOKS)
     ray_init = getattr(ray.init, "raygpu_original", ray.init)  # under `raygpu run`, ray.init leads here
-    if (flagged := GpuSpec(device_ids=flags.values.get("device_ids")).device_ids) is not None:
+    from_flags = GpuSpec(**flags.values)
+    if (flagged := from_flags.device_ids) is not None:
         if device_ids not in (None, flagged):
             flags.overrode("device_ids", f"device_ids={device_ids!r}")
         device_ids = None if flagged == "idle" else flagged  # idle cards are picked for each run
@@ -56,7 +58,9 @@ def start(device_ids: DeviceIds | None, arguments: dict[str, Any]) -> Any:
         )
     if not ray.is_initialized() and not private.would_attach(arguments):
         with contextlib.ExitStack() as undoing:
-            context = _start_cluster(device_ids, arguments, ray_init, undoing)
+            undoing.callback(set_variables(flags.inherited))
+            machine = Machine.here(os.environ.get(MASK), timeout_s or from_flags.check_timeout_s)
+            context = _start_cluster(machine, device_ids, arguments, ray_init, undoing)
             private.after_shutdown(undoing.pop_all().close)
             return context
     if device_ids is not None:  # for the runs that the job's own trials and tasks start
@@ -69,14 +73,15 @@ def start(device_ids: DeviceIds | None, arguments: dict[str, Any]) -> Any:
     return context
 
 
-def ensure_running(device_ids: DeviceIds | None) -> None:
+def ensure_running(spec: GpuSpec) -> None:
     """Start Ray for one run, unless it is running."""
     if ray.util.client.ray.is_connected():
         raise _client_error()
     hooks.require(private.HOOKS)
     if not ray.is_initialized():
         # Idle cards are picked for each run, and an attached cluster is narrowed for this run only.
-        start(None if device_ids == "idle" or private.would_attach({}) else device_ids, {})
+        device_ids = None if spec.device_ids == "idle" or private.would_attach({}) else spec.device_ids
+        start(device_ids, {}, spec.check_timeout_s)
     refuse_mask_in(ray.get_runtime_context().runtime_env, "the job's runtime_env")
 
 
@@ -100,10 +105,12 @@ def _client_error() -> Exception:
 
 
 def _start_cluster(
-    device_ids: DeviceIds | None, arguments: dict[str, Any], ray_init: Callable[..., Any], undoing: contextlib.ExitStack
+    machine: Machine,
+    device_ids: DeviceIds | None,
+    arguments: dict[str, Any],
+    ray_init: Callable[..., Any],
+    undoing: contextlib.ExitStack,
 ) -> Any:
-    undoing.callback(set_variables(flags.inherited))
-    machine = Machine.here(os.environ.get(MASK))
     claims = Claims()
     undoing.callback(claims.release)
     cards = machine.granted()

@@ -28,11 +28,12 @@ class Machine:
     in_container: bool = False
 
     @classmethod
-    def here(cls, mask: str | None) -> Machine:
-        variables = {name: os.environ[name] for name in _CONTEXT if name in os.environ}
+    def here(cls, mask: str | None, timeout_s: float | None = None) -> Machine:
+        """Give `timeout_s` in a process that nothing else would end if the driver hung."""
+        variables = context()
         marks = ("/.dockerenv", "/run/.containerenv", "/.singularity.d")
         in_container = "KUBERNETES_SERVICE_HOST" in variables or any(map(os.path.exists, marks))
-        return cls(socket.gethostname(), nvml.inventory(), mask, variables, in_container)
+        return cls(socket.gethostname(), nvml.inventory(timeout_s), mask, variables, in_container)
 
     @property
     def cards(self) -> tuple[Card, ...]:
@@ -127,6 +128,11 @@ class Machine:
             found = f"GPU {wanted} exists, but only {self.listing(available)} was granted{cause}."
             fix += " device_ids narrows what was granted, and never widens it."
         return Finding("unknown-device", found, fix, node=self.host)
+
+
+def context() -> dict[str, str]:
+    """This process's variables that bear on what a mask means, and on why it grants nothing."""
+    return {name: os.environ[name] for name in _CONTEXT if name in os.environ}
 
 
 def _is_own_address(text: str) -> bool:

@@ -3,22 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Collection
+from concurrent import futures
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import pynvml
 
 from raygpu._devices.sizes import rough_size
+from raygpu.errors import fault
+
+_T = TypeVar("_T")
 
 DriverState = Literal["ok", "absent", "not-loaded", "mismatch", "unknown"]
+
+HANG_FIX = (
+    "see whether `nvidia-smi` hangs too; if so the driver needs a reset. If it is only slow, raise check_timeout_s."
+)
 
 _STATES: dict[int, DriverState] = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "absent",
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "not-loaded",
     pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "mismatch",
 }
+_LOST = (pynvml.NVML_ERROR_GPU_IS_LOST,)
 _MODES = {pynvml.NVML_COMPUTEMODE_PROHIBITED: "prohibited", pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: "exclusive"}
 
 
@@ -65,16 +75,47 @@ class Inventory:
     error: str | None = None
 
 
-def inventory() -> Inventory:
-    """Read NVML. It ignores the mask, and does not initialise CUDA."""
+def inventory(timeout_s: float | None = None) -> Inventory:
+    """Read NVML. It ignores the mask, and does not initialise CUDA. Raises `check-timeout`."""
+    if (result := _within(timeout_s, _inventory)) is None:
+        raise fault("check-timeout", f"the NVIDIA driver did not list its cards within {timeout_s:g} s.", HANG_FIX)
+    return result
+
+
+def refreshed(card: Card, timeout_s: float | None = None) -> Card:
+    """The same card, read again if NVML answers."""
+    return _within(timeout_s, lambda: _reread(card)) or card
+
+
+def _within(timeout_s: float | None, read: Callable[[], _T]) -> _T | None:
+    """None if it takes too long. Unlike a hung start of CUDA, a hung call to NVML does not hold the GIL."""
+    if timeout_s is None:
+        return read()
+    result: futures.Future[_T] = futures.Future()
+
+    def run() -> None:
+        try:
+            result.set_result(read())
+        except Exception as error:
+            result.set_exception(error)
+
+    (thread := threading.Thread(target=run, name="raygpu-nvml", daemon=True)).start()
+    thread.join(timeout_s)
+    return result.result() if result.done() else None
+
+
+def _inventory() -> Inventory:
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
         return Inventory(_STATES.get(error.value, "unknown"), error=str(error))
     try:
+        # A card that has fallen off the bus often gives "Unknown Error". That counts only if another card answers.
+        indices = range(_field(pynvml.nvmlDeviceGetCount) or 0)
+        cards = tuple(_card(index, (*_LOST, pynvml.NVML_ERROR_UNKNOWN)) for index in indices)
         return Inventory(
             "ok",
-            tuple(_card(index) for index in range(_field(pynvml.nvmlDeviceGetCount) or 0)),
+            tuple(map(_card, indices)) if all(card.lost for card in cards) else cards,
             _field(pynvml.nvmlSystemGetDriverVersion),
             _field(pynvml.nvmlSystemGetCudaDriverVersion),
         )
@@ -82,9 +123,8 @@ def inventory() -> Inventory:
         _field(pynvml.nvmlShutdown)
 
 
-def refreshed(card: Card) -> Card:
-    """The same card, read again."""
-    if card.index is None:
+def _reread(card: Card) -> Card:
+    if card.index is None or card.lost:
         return card
     try:
         pynvml.nvmlInit()
@@ -103,11 +143,11 @@ def _field(query: Callable[..., Any], *args: object) -> Any:
         return None
 
 
-def _card(index: int) -> Card:
+def _card(index: int, lost: Collection[int] = _LOST) -> Card:
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     except pynvml.NVMLError as error:
-        return Card(index, lost=error.value == pynvml.NVML_ERROR_GPU_IS_LOST)
+        return Card(index, lost=error.value in lost)
     memory = _field(pynvml.nvmlDeviceGetMemoryInfo, handle)
     return Card(
         index,

@@ -58,15 +58,13 @@ def doctor(device_ids: Ids | None, address: str | None, check_timeout_s: float, 
     checkups: list[Checkup] = []
     # Ray and a broken torch may print, and standard output is for the answer alone.
     with contextlib.redirect_stdout(sys.stderr), _progress("nodes" if address else "cards") as progress:
-        if address is None:
-            checkups = [checkup.of_this_machine(os.environ.get(MASK), device_ids, check_timeout_s, progress)]
-        else:
-            try:
+        try:
+            if address is None:
+                checkups = [checkup.of_this_machine(os.environ.get(MASK), device_ids, check_timeout_s, progress)]
+            else:
                 checkups, findings, notes = _of_cluster(address, device_ids, check_timeout_s, progress)
-            except RayGpuError as error:
-                findings = list(error.findings)
-            except (OSError, ValueError) as error:
-                notes = [f"No Ray cluster answers at {address!r}: {error}"]
+        except RayGpuError as error:
+            findings = list(error.findings)
     findings += [finding for each in checkups for finding in each.findings]
     ok = bool(checkups) and not findings
     if as_json:
@@ -88,14 +86,16 @@ def _of_cluster(address: str, ids: Ids | None, timeout_s: float, progress: Progr
     from raygpu._cluster.checkup import of_cluster
     from raygpu._cluster.start import init
 
-    if address != "auto" and not address.startswith("ray://"):
-        host, _, port = address.rpartition(":")
-        if not host or not port.isdecimal() or "://" in host or int(port) > 65535:
-            raise ValueError("give the head's HOST:PORT, as `ray start` prints it.")
-        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_S).close()  # Ray would try for minutes
-    init(address=address, logging_level="error", log_to_driver=False)
     try:
+        if address != "auto" and not address.startswith("ray://"):
+            host, _, port = address.rpartition(":")
+            if not host or not port.isdecimal() or "://" in host or int(port) > 65535:
+                raise ValueError("give the head's HOST:PORT, as `ray start` prints it.")
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_S).close()  # Ray would try for minutes
+        init(address=address, logging_level="error", log_to_driver=False)
         return of_cluster(ids, timeout_s, progress)
+    except (OSError, ValueError) as error:
+        return [], [], [f"No Ray cluster answers at {address!r}: {error}"]
     finally:
         ray.shutdown()
 

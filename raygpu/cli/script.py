@@ -19,9 +19,9 @@ FAULT_STATUS = 3
 
 
 def launch(script: str, arguments: Sequence[str], values: Mapping[str, Any], is_module: bool, in_tune: bool) -> None:
-    _patching.install(values, train_in_tune=in_tune)
     sys.argv[:] = ["-m" if is_module else script, *arguments]
     try:
+        _patching.install(values, train_in_tune=in_tune)
         _execute(script, is_module)
     except RayGpuError as error:
         print(f"raygpu.{type(error).__name__}: {error}", file=sys.stderr)

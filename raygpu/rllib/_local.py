@@ -43,7 +43,7 @@ _holdings: list[_Holding] = []
 def seat_learner(run: Run, plan: Plan) -> tuple[Seat, ...]:
     """The checked cards of this process's learner. They stay reserved until the run closes."""
     node_id = ray.get_runtime_context().get_node_id()
-    machine = Machine.here(os.environ.get(MASK))
+    machine = Machine.here(os.environ.get(MASK), run.spec.check_timeout_s)
     tied = libcuda.initialised_uuids()
     pool = _reachable(run.pool, node_id, machine, tied, plan)
     request = Request([with_accelerator({"GPU": plan.gpus}, plan.accelerator_type)])
