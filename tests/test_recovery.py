@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -41,6 +42,16 @@ def test_the_only_card_gets_max_retries_with_growing_pauses(retries):
     decisions = [recovery.failed("trial", blame("no-device"), nothing_else) for _ in range(retries + 1)]
     assert [each.retry for each in decisions] == [True] * retries + [False]
     assert [each.delay_s for each in decisions[:-1]] == [0.5 * 2**step for step in range(retries)]
+
+
+def test_trials_that_share_a_card_and_fail_together_each_get_their_retries():
+    recovery = Recovery(3)
+
+    def fail_together(start):
+        blames = [replace(blame("no-device")[0], start=start, end=start + 1)]
+        return {recovery.failed(trial, blames, nothing_else).retry for trial in range(8)}
+
+    assert [fail_together(start) for start in (0, 2, 4, 6)] == [{True}, {True}, {True}, {False}]
 
 
 def test_an_uncertain_blame_condemns_no_card_and_isolates_the_next_check():

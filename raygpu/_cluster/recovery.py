@@ -26,6 +26,9 @@ class Blame:
     node: str
     cards: tuple[CardKey, ...] = ()
     sure: bool = True
+    start: float = 0
+    end: float = 0
+    """When the check ran, by its node's clock."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Recovery:
         self._max_retries = max_retries
         self._exhaustive = exhaustive
         self._streaks: Counter[CardKey] = Counter()
+        self._struck_at: dict[CardKey, float] = {}
         self._passes: Counter[CardKey] = Counter()
         self._failures: dict[Hashable, list[dict[CardKey, int]]] = {}
         self._tries: Counter[Hashable] = Counter()
@@ -90,7 +94,7 @@ class Recovery:
         spent = False
         if passing:
             suspects = [blame for blame in passing if blame.finding.code != "forbidden-device"]
-            self._streaks.update({card for blame in suspects for card in blame.cards})
+            self._strike(suspects)
             struck = {card for b in suspects if b.sure for card in b.cards if self._is_struck_out(card, b.finding)}
             last_resort = bool(struck) and not holds(cards | struck, nodes)
             if not last_resort:
@@ -110,6 +114,13 @@ class Recovery:
         streak = max((self._streaks[card] for card in blamed - cards), default=0)
         delay_s = min(_FIRST_DELAY_S * 2 ** min(streak - 1, 10), _LONGEST_DELAY_S) if streak else 0
         return Decision(True, delay_s, frozenset(cards), nodes)
+
+    def _strike(self, suspects: Sequence[Blame]) -> None:
+        """Workers that share a card meet one fault together, and that is one strike."""
+        for card, blame in {card: blame for blame in suspects for card in blame.cards}.items():
+            if card not in self._streaks or blame.start >= self._struck_at[card]:
+                self._streaks[card] += 1
+                self._struck_at[card] = blame.end
 
     def _is_struck_out(self, card: CardKey, finding: Finding) -> bool:
         proven = card in self._passes

@@ -17,7 +17,7 @@ from ray.util.placement_group import PlacementGroup
 from raygpu._check import diagnosis
 from raygpu._check.examine import fault_at
 from raygpu._check.mailbox import Mailbox
-from raygpu._check.order import Needs, Order, Outcome, Usage
+from raygpu._check.order import Fault, Needs, Order, Outcome, Usage
 from raygpu._check.worker import CHECKS, check
 from raygpu._cluster import fit, private, steering
 from raygpu._cluster.evidence import Evidence
@@ -159,11 +159,7 @@ class Supervisor:
         `request` is the least that the unit needs.
         """
         outcomes = _exonerated(outcomes)
-        blames = [
-            Blame(each.finding, outcome.node_id, tuple((outcome.node_id, i) for i in each.ray_ids), each.sure)
-            for outcome in outcomes
-            for each in outcome.faults
-        ]
+        blames = [_blame(outcome, each) for outcome in outcomes for each in outcome.faults]
         for outcome in outcomes:
             self.evidence.checked(outcome, self._label(outcome), self._recovery.retries(unit), started=not blames)
         blamed = {card for blame in blames for card in blame.cards}
@@ -252,6 +248,12 @@ class Supervisor:
 
     def close(self) -> None:
         self.placer.close()
+
+
+def _blame(outcome: Outcome, found: Fault) -> Blame:
+    cards = tuple((outcome.node_id, ray_id) for ray_id in found.ray_ids)
+    end = outcome.start + (outcome.check_s or 0)
+    return Blame(found.finding, outcome.node_id, cards, found.sure, outcome.start, end)
 
 
 def _exonerated(outcomes: Sequence[Outcome]) -> list[Outcome]:
