@@ -162,6 +162,30 @@ def test_a_request_that_cannot_be_met_stops_before_any_trial(sim, resources, ask
     assert not sim.events("init")
 
 
+def test_a_module_that_widens_the_mask_is_refused_before_any_cuda_call(sim, tmp_path, monkeypatch):
+    source = """
+import os
+if "IN_WORKER" in os.environ:
+    os.environ["CUDA_VISIBLE_DEVICES"] = "0,1,2,3"
+def work(config):
+    import torch
+    torch.ones(1).cuda()
+"""
+    (tmp_path / "widening.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    ray.init(runtime_env={"env_vars": {"IN_WORKER": "1"}})
+    with pytest.raises(GpuRequestError, match=r"(?s)^\[bad-mask\].*'0,1,2,3'.*modules that it imports"):
+        tuner(trainable=__import__("widening").work).fit()
+    assert not sim.events("init")
+
+
+def test_a_worker_that_ray_leaves_unmasked_is_refused_where_it_could_reach_a_forbidden_card(sim):
+    ray.init(runtime_env={"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}})
+    with pytest.raises(GpuRequestError, match=r"(?s)^\[bad-mask\].*unset RAY_EXPERIMENTAL_NOSET"):
+        tuner({"device_ids": [2]}).fit()
+    assert not sim.events("init")
+
+
 @pytest.mark.parametrize("fail_fast", [False, True])
 def test_a_transient_fault_heals_with_one_line_and_no_trace(sim, said, capfd, fail_fast):
     sim.machine(**FLAKY)

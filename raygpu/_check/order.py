@@ -44,6 +44,8 @@ class Order:
     role: str = ""
     by_default: bool = False
     """Nobody asked for these GPUs: they are raygpu's default."""
+    alone: bool = False
+    """Ray shows this worker its own cards only, and it takes the first. Ranks of a group see each other's too."""
 
 
 @dataclass(frozen=True)

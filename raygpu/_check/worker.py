@@ -141,7 +141,7 @@ class _Check:
             return self._done([Fault(assignment.not_assigned(order.gpus, 0))])
         with self._guard():
             machine = Machine.here(os.environ.get(MASK))
-        seats, faults = assignment.take_seats(machine, order.gpus, order.pins)
+        seats, faults = assignment.take_seats(machine, order)
         visible = assignment.visible_entries()
         sees_others = visible is None or len(visible) > len(seats)
         self._tell("waiting", seats=tuple(seats), sees_others=sees_others, driver=machine.inventory.driver)

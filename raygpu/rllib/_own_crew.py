@@ -41,7 +41,7 @@ class OwnCrew(Crew):
         order = replace(self._supervisor.order(gpus), role="local learner", mailbox=None, watch_use=False)
         if worker.current and worker.current.seats:  # checked, but for the trial's spec and not for this one
             machine = Machine.here(os.environ.get(MASK))
-            seats, faults = assignment.take_seats(machine, gpus, order.pins)
+            seats, faults = assignment.take_seats(machine, order)
             if not faults and order.mode == "worker":
                 faults = Examination(machine, seats, order.needs).in_process(contextlib.nullcontext, sees_others=False)
         else:

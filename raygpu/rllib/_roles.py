@@ -82,7 +82,7 @@ class Learners(_Executor):  # type: ignore[misc]
         while True:
             post = self._crew.post("learner", bundle, self._num_workers)
             self._placement_group = post.group
-            checked = _checked(train_cls, post.order, numbered=self._num_workers > 1)
+            checked = _checked(train_cls, replace(post.order, alone=False), numbered=self._num_workers > 1)
             try:  # the hook runs on every learner before the process group is made
                 with self._crew.watching(post):
                     super().start(worker.require_passed, train_cls=checked, **arguments)
@@ -118,7 +118,7 @@ class Runners(EnvRunnerGroup):
             bundle = {"GPU": options["num_gpus"], "CPU": options["num_cpus"], **(options["resources"] or {})}
             post = self._crew.post(f"{self._role} {index}", {name: n for name, n in bundle.items() if n})
             self._posts[index], self._arguments[index] = post, arguments
-            self.env_runner_cls = _checked(runner_class, post.order)
+            self.env_runner_cls = _checked(runner_class, replace(post.order, alone=True))
             if post.group:
                 self._remote_args = {**options, "scheduling_strategy": PlacementGroupSchedulingStrategy(post.group)}
         else:

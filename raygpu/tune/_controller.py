@@ -118,7 +118,7 @@ class Controller(TuneController):
             return
         plan, factory = self._plans[trial], trial.placement_group_factory
         gpus = _resources.head_gpus(factory) if self._resources.request(factory).gpus else plan.gpus
-        order = replace(self._supervisor.order(gpus, f"trial {trial}"), by_default=plan.by_default)
+        order = replace(self._supervisor.order(gpus, f"trial {trial}"), by_default=plan.by_default, alone=True)
         self._keys[tracked] = order.key
         arguments = self._actor_manager._pending_actors_to_attrs[tracked][1]
         if plan.config:
