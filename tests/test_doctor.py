@@ -108,10 +108,14 @@ def test_a_terminal_gets_progress_and_colour_unless_it_is_unwanted(sim, no_color
     assert (b"\x1b[32m" in shown) == (not no_color)
 
 
-def test_an_address_where_nothing_listens_is_named():
+@pytest.mark.parametrize("left_behind", [False, True], ids=["given", "auto"])
+def test_an_address_where_nothing_listens_is_named(tmp_path, left_behind):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
-        done = subprocess.run([sys.executable, "-m", "raygpu", "doctor", "--address", address], capture_output=True)
+        (tmp_path / "ray").mkdir()
+        (tmp_path / "ray" / "ray_current_cluster").write_text(address)
+        command = [sys.executable, "-m", "raygpu", "doctor", "--address", "auto" if left_behind else address]
+        done = subprocess.run(command, capture_output=True, env={**os.environ, "RAY_TMPDIR": str(tmp_path)})
     assert (done.returncode, done.stderr) == (1, b"")
     assert f"No Ray cluster answers at '{address}'".encode() in done.stdout

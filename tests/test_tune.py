@@ -366,6 +366,30 @@ def test_idle_passes_over_cards_that_others_compute_on(sim, said):
     assert "GPU 0: in use by pid 4242" in said()[0]
 
 
+def test_idle_passes_over_a_reserved_card_and_replaces_a_faulty_one(sim):
+    ray.init()
+    _colleague, (reserved,) = hold(1)
+    faulty, spare, _ = sorted({0, 1, 2, 3} - {reserved})
+    sim.machine([{"kernel": "ecc"} if each == faulty else {} for each in range(4)])
+    assert tuner({"device_ids": "idle"}).fit().num_terminated == 1
+    assert sim.cards() == {faulty, spare}
+    assert sim.cards("compute") == {spare}
+
+
+def test_the_drivers_mask_binds_a_one_node_cluster_that_it_joins(sim):
+    os.environ["CUDA_VISIBLE_DEVICES"] = "3"
+    assert tuner().fit().num_terminated == 1
+    assert sim.cards() == {3}
+
+
+def test_a_larger_trial_that_a_faulty_card_leaves_no_room_for_stops_the_sweep(sim):
+    sim.machine([{}, {}, {"kernel": "ecc"}, {}])
+    sized = tune.with_resources(trial, lambda config: {"gpu": 2 if config["n"] == 2 else 1})
+    with pytest.raises(GpuCheckError, match=r"^\[device-fault\]"):
+        tuner({"device_ids": [2, 3]}, 3, sized).fit()
+    nothing_is_reserved()
+
+
 @pytest.mark.parametrize(("check", "children"), [("subprocess", 1), ("off", 0)])
 def test_the_other_check_modes_leave_the_workers_cuda_untouched(sim, check, children):
     (result,) = tuner({"check": check, "if_unused": "ignore"}, trainable=lambda _: {"pid": os.getpid()}).fit()

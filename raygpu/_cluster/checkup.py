@@ -8,11 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 import ray
-from ray.util.placement_group import placement_group, remove_placement_group
 
 from raygpu._check import checkup, diagnosis
 from raygpu._check.checkup import Checkup, Progress
-from raygpu._check.mailbox import NODE_ID
 from raygpu._check.order import Pin, node_names
 from raygpu._check.probe import Build
 from raygpu._cluster import hooks, pins, private, steering
@@ -22,7 +20,6 @@ from raygpu._devices.machine import Machine
 from raygpu._devices.nvml import Inventory
 from raygpu.errors import Finding, RayGpuError, listed
 
-_RESERVE_S = 2.0
 _START_S = 120.0  # for a worker to start and import torch
 
 
@@ -44,7 +41,7 @@ def of_cluster(pin: Pin | None, timeout_s: float, progress: Progress) -> tuple[l
         for node_id, each in surveys.items()
     }
     with contextlib.ExitStack() as held:
-        free = _reserve(wanted, held)
+        free = steering.reserve_free(wanted, held)  # so that no job lands on a card during its check
         futures = {
             node_id: call_on(
                 node_id, checkup.of_cards, each.machine, {i: wanted[node_id][i] for i in free[node_id]}, timeout_s
@@ -60,29 +57,6 @@ def of_cluster(pin: Pin | None, timeout_s: float, progress: Progress) -> tuple[l
             results[node_id], each, wanted[node_id].keys() - free[node_id], wanted[node_id].keys(), any(counts.values())
         )
     return list(results.values()), findings, _differences({i: results[i] for i in surveys if counts[i]})
-
-
-def _reserve(wanted: dict[str, Any], held: contextlib.ExitStack) -> dict[str, list[str]]:
-    """Hold the wanted cards that are free, so that no job lands on one during its check. Returns Ray's ids."""
-    free = private.free_resources()
-    groups = [
-        placement_group([{"GPU": 1}], bundle_label_selector=[{NODE_ID: node_id}])
-        for node_id in wanted
-        if wanted[node_id]
-        for _ in range(int(free.get(node_id, {}).get("GPU", 0)))
-    ]
-    reserved = defaultdict(list)
-    try:
-        for group in steering.placed(groups, _RESERVE_S) if groups else ():
-            for node_id, (ray_id,) in steering.read_places([(group, 0)]) or ():  # in turn: one worker reads them all
-                if ray_id in wanted[node_id]:
-                    reserved[node_id].append(ray_id)
-                    groups.remove(group)
-                    held.callback(remove_placement_group, group)
-    finally:
-        for group in groups:
-            remove_placement_group(group)
-    return reserved
 
 
 def _result(future: Any, host: str, timeout_s: float) -> Checkup:

@@ -6,13 +6,16 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import ray
+
 from raygpu._check.order import Pin, ids_for_node
 from raygpu._cluster import private
 from raygpu._cluster.survey import Survey
+from raygpu._devices.ids import Ids
 from raygpu._devices.machine import context, names
 from raygpu._devices.mask import MASK, bad_mask, is_clean, meaning
 from raygpu._devices.nvml import Card
-from raygpu.errors import Finding, error_for, listed
+from raygpu.errors import Finding, RayGpuError, error_for, listed
 
 Names = Mapping[str, Sequence[str]]
 """By node id, the names that a mapping may call the node."""
@@ -67,10 +70,30 @@ def late_mask(survey: Survey) -> Pin | None:
     mask = os.environ.get(MASK)
     if mask == survey.machine.mask or not meaning(mask):
         return None
-    cards = replace(survey.machine, mask=mask, variables=context()).granted()
+    cards = _granted_here(survey)
     owned = [card.uuid for card in survey.cards.values()]
     if any(card.uuid not in owned for card in cards):
         raise bad_mask(
             mask or "", f"it was set after Ray started with {survey.machine.listing([*survey.cards.values()])}"
         )
     return tuple(card.id for card in cards) or None
+
+
+def driver_is_masked(gpus_on_its_node: int) -> bool:
+    """Whether the user has narrowed the mask of a driver that joined a cluster. A worker's or a job's is Ray's doing."""
+    if ray.get_runtime_context().worker.mode == ray.WORKER_MODE or private.submission_id():
+        return False
+    try:
+        return 0 < len(meaning(os.environ.get(MASK)) or ()) < gpus_on_its_node
+    except RayGpuError:  # no worker inherits it
+        return False
+
+
+def drivers_cards(survey: Survey) -> Ids:
+    """The cards of the driver's mask that its node's Ray owns."""
+    owned = [card.uuid for card in survey.cards.values()]
+    return tuple(card.id for card in _granted_here(survey) if card.uuid in owned)
+
+
+def _granted_here(survey: Survey) -> list[Card]:
+    return replace(survey.machine, mask=os.environ.get(MASK), variables=context()).granted()

@@ -51,7 +51,9 @@ class Placer:
         self._failed: dict[Request, tuple[float, object]] = {}
         self._refreshed = time.monotonic()
         self._next_look = 0.0
-        self._signals: list[PlacementGroup] = []
+        self._flags: list[PlacementGroup] = []
+        self._demand: list[PlacementGroup] = []
+        self._demanded_beyond: list[str] | None = None
 
     @property
     def in_use(self) -> bool:
@@ -109,6 +111,8 @@ class Placer:
         if self._wanted and now - self._refreshed > _REFRESH_S:
             self._pool.refresh()
             self._refreshed = time.monotonic()
+        if self._demand and self._demanded_beyond != self._pool.gpu_nodes:
+            self._lower_signals()  # a new node has come, and is to be steered on like the rest
         if self._fence != self._pool.fence():
             self._drop_unlent()
             self._fence = self._pool.fence()
@@ -148,7 +152,7 @@ class Placer:
             if future.result():
                 self._lower_signals()
                 del self._failed[request]
-            elif self._wanted[request] and not self.in_use:
+            elif self._wanted[request]:
                 self._raise_signals(request)
 
     def _balance(self, request: Request, now: float) -> None:
@@ -183,8 +187,7 @@ class Placer:
             if seen == picture and now - tried < _BLIND_RETRY_S:
                 continue
             if fit.misfit(Request([*held, *request.bundles]), nodes) or fit.misfit(request, rounded):
-                if not self.in_use:
-                    self._raise_signals(request)
+                self._raise_signals(request)
                 continue
             self._failed[request] = now, picture
             count = self._wanted[request] - len(self._ready[request])
@@ -197,16 +200,18 @@ class Placer:
 
     def _raise_signals(self, request: Request) -> None:
         """Steering waits by polling, so tell other pinned jobs, and any autoscaler, that there is demand."""
-        if not self._signals:
-            self._signals.append(placement_group([{private.HEAD_RESOURCE: _FLAG}]))
-            if private.can_grow():
-                self._signals.append(steering.make_group(request, frozenset(self._pool.gpu_nodes), self._pool.nodes()))
-        elif len(self._signals) > 1 and steering.placed(self._signals[1:], 0.05):
-            self._lower_signals()  # a new node has come, and is to be steered on like the rest
+        if not self._flags and not self.in_use:
+            self._flags.append(placement_group([{private.HEAD_RESOURCE: _FLAG}]))
+        if self._demanded_beyond is None:
+            self._demanded_beyond = known = self._pool.gpu_nodes
+            count = self._wanted[request] - len(self._ready[request]) if self._pool.can_grow() else 0
+            self._demand = [steering.make_group(request, frozenset(known), self._pool.nodes()) for _ in range(count)]
 
     def _lower_signals(self) -> None:
-        while self._signals:
-            remove_placement_group(self._signals.pop())
+        for groups in self._flags, self._demand:
+            while groups:
+                remove_placement_group(groups.pop())
+        self._demanded_beyond = None
 
     @staticmethod
     def _others_wait() -> bool:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import copy
-import math
 import os
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
@@ -17,7 +16,8 @@ from raygpu._cluster import fit, pins, private, start
 from raygpu._cluster.fit import Node, Request
 from raygpu._cluster.log import say
 from raygpu._cluster.recovery import CardKey
-from raygpu._cluster.survey import Survey, claim_idle, survey
+from raygpu._cluster.survey import Survey, survey
+from raygpu._devices.ids import Ids
 from raygpu._devices.machine import is_model
 from raygpu._devices.mask import MASK, meaning
 from raygpu._devices.nvml import Card
@@ -39,6 +39,16 @@ class Fence:
     """For each node with both kinds of card, Ray's ids for the wrong ones. These take steering."""
 
 
+@dataclass
+class Claimed:
+    """The cards that device_ids="idle" has taken so far."""
+
+    ids: dict[str, Ids] = field(default_factory=dict)
+    holders: list[Any] = field(default_factory=list)
+    """The actors whose lives hold the claims."""
+    passed_over: list[str] = field(default_factory=list)
+
+
 class Pool:
     """Nodes are surveyed only when the spec, or an error to be explained, calls for more than Ray's counts."""
 
@@ -49,28 +59,47 @@ class Pool:
         self._silent: set[str] = set()
         self._avoided: set[CardKey] = set()
         self._avoided_nodes: set[str] = set()
-        self._claims: list[Any] = []
-        self._passed_over: list[str] = []
         self._model = spec.accelerator_type
+        self._least_memory = spec.gpu_memory or 0
         self._fence: Fence | None = None
+        self._whole: Pool | None = None
         self.surveys: dict[str, Survey] = {}
         self.pins: list[Pin] = []
+        self.causes: list[Finding] = []
+        """Why cards and nodes are being avoided."""
         given = [ids for ids in (start.job_pin(), spec.device_ids) if ids is not None]
-        self.wants_idle = "idle" in given
+        self.claimed = Claimed() if "idle" in given else None
+        self._unverified: list[Pin] = [each for each in given if each != "idle"]
+        here = ray.get_runtime_context().get_node_id()
         own_mask = private.started_here() and bool(os.environ.get(MASK))
         self._surveying = bool(given or spec.gpu_memory or spec.accelerator_type or own_mask)
         self.refresh()
         for each in self.surveys.values():
             pins.verify_mask(each)
-        here = self.surveys.get(ray.get_runtime_context().get_node_id())
-        if own_mask and here and (late := pins.late_mask(here)):
+        if own_mask and here in self.surveys and (late := pins.late_mask(self.surveys[here])):
             self.pins.append(late)
-        for pin in given:
-            if pin != "idle":
-                if any(each.cards and meaning(each.machine.mask) != () for each in self.surveys.values()):
-                    pins.verify(pin, self.surveys, self._names, self.pins)
-                self.pins.append(pin)
+        elif not own_mask and not self._unverified and pins.driver_is_masked(self._count(here)):
+            self._heed_drivers_mask(here)
+        self._masks = list(self.pins)
+        self.pins += self._unverified
         self._fence = None
+        self.verify_pins()
+
+    def _heed_drivers_mask(self, here: str) -> None:
+        """`CUDA_VISIBLE_DEVICES=2,3 python script.py` means those cards, also when Ray was running already."""
+        if self.gpu_nodes == [here]:
+            self.narrow()
+            if here in self.surveys and (ids := pins.drivers_cards(self.surveys[here])):
+                self.pins.append(ids)
+                return
+        say(f"this process has {MASK}={os.environ[MASK]!r}, which does not bind the cluster's workers; device_ids does.")
+
+    def verify_pins(self) -> None:
+        """Raise `unknown-device`. On a cluster with no card so far, that has to wait for the first."""
+        if any(each.cards and meaning(each.machine.mask) != () for each in self.surveys.values()):
+            for position, pin in enumerate(self._unverified):
+                pins.verify(pin, self.surveys, self._names, [*self._masks, *self._unverified[:position]])
+            self._unverified = []
 
     def refresh(self) -> None:
         """Take note of nodes that have joined or left."""
@@ -108,38 +137,40 @@ class Pool:
     def narrowed(self, pin: Pin) -> Pool:
         """A separate pool, with one more allow-list."""
         other = copy.copy(self)
-        other.pins, other.surveys, other._claims = list(self.pins), dict(self.surveys), []
+        other.pins, other.surveys, other._whole = list(self.pins), dict(self.surveys), self
         other.narrow(pin)
         return other
 
-    def claim_idle(self, most: int | None, per_worker: int) -> list[str]:
-        """Narrow the pool to idle cards, and keep other raygpu jobs off them. Returns what to tell the user."""
-        self.wants_idle = False
-        chosen, lines = {}, []
-        here = ray.get_runtime_context().get_node_id()
-        for node_id in sorted(self.surveys, key=lambda each: each != here):
-            if most is not None and most <= 0:
-                break
-            own_pids = [os.getpid()] if node_id == here else []
-            actor, taken, reasons = claim_idle(node_id, self.usable_cards(node_id), most, own_pids)
-            self._claims.append(actor)
-            self._passed_over += reasons
-            chosen[node_id] = tuple(card.id for card in taken)
-            lines.append(start.idle_text(self.surveys[node_id].machine, taken, reasons))
-            if most is not None:
-                most -= len(taken) // per_worker * per_worker
-        if chosen:
-            self.narrow(chosen)
-        return lines
+    @property
+    def allow_lists(self) -> tuple[Pin, ...]:
+        """All that a worker's card must be on."""
+        return (*self.pins, dict(self.claimed.ids)) if self.claimed and self.claimed.ids else tuple(self.pins)
+
+    def unclaimed(self, node_id: str) -> dict[str, Card]:
+        """By Ray's id, the cards that would be usable if they were claimed."""
+        if node_id not in self.surveys or node_id in self._avoided_nodes or not self.claimed:
+            return {}
+        return {
+            ray_id: card
+            for ray_id, card in self.surveys[node_id].cards.items()
+            if self._suits(node_id, card, self.pins) and card.id not in self.claimed.ids.get(node_id, ())
+        }
 
     def close(self) -> None:
-        while self._claims:
-            ray.kill(self._claims.pop())
+        while self.claimed and self.claimed.holders:
+            ray.kill(self.claimed.holders.pop())
 
-    def avoid(self, cards: Collection[CardKey], nodes: Collection[str]) -> None:
+    def avoid(self, cards: Collection[CardKey], nodes: Collection[str], causes: Collection[Finding] = ()) -> None:
         self._avoided.update(cards)
         self._avoided_nodes.update(nodes)
+        self.causes += [each for each in causes if each not in self.causes]
+        self.changed()
+
+    def changed(self) -> None:
+        """Avoided and claimed cards are shared with the pool that this one was narrowed from."""
         self._fence = None
+        if self._whole:
+            self._whole.changed()
 
     @property
     def gpu_nodes(self) -> list[str]:
@@ -148,10 +179,10 @@ class Pool:
     def _count(self, node_id: str) -> int:
         return int(self._nodes[node_id].resources.get("GPU", 0))
 
-    def _suits(self, node_id: str, card: Card) -> bool:
-        machine, memory = self.surveys[node_id].machine, self._spec.gpu_memory
+    def _suits(self, node_id: str, card: Card, allow_lists: Sequence[Pin]) -> bool:
+        machine, memory = self.surveys[node_id].machine, self._least_memory
         return (
-            pins.allows(self.pins, self._names[node_id], card)
+            pins.allows(allow_lists, self._names[node_id], card)
             and not (memory and card.total and card.total < memory)
             and not (self._model and machine.is_mixed and not is_model(card, self._model))
             and meaning(machine.mask) != ()
@@ -167,8 +198,9 @@ class Pool:
             wrong: dict[str, set[str]] = {node_id: set() for node_id in self.gpu_nodes}
             for node_id, ray_id in self._avoided:
                 wrong.get(node_id, set()).add(ray_id)
+            lists = self.allow_lists
             for node_id, each in self.surveys.items():
-                wrong.get(node_id, set()).update(i for i, card in each.cards.items() if not self._suits(node_id, card))
+                wrong.get(node_id, set()).update(i for i, c in each.cards.items() if not self._suits(node_id, c, lists))
             shut = (
                 {each for each in wrong if len(wrong[each]) >= self._count(each)} | self._avoided_nodes | self._silent
             )
@@ -197,14 +229,24 @@ class Pool:
         cards = [card for node_id in self.surveys for card in self.usable_cards(node_id)]
         rooms = [card.free for card in cards if card.free and card.free >= slot] or [c.total or 0 for c in cards]
         count = min(rooms, default=0) // slot
-        return (fit.share_for(count), min(rooms) // count - CONTEXT_ALLOWANCE) if count else (1, 0)
+        if not count:
+            return 1, 0
+        if count > 1:  # a smaller card, on a node that joins later, would not hold as many
+            self._least_memory, self._fence = min(rooms), None
+        return fit.share_for(count), min(rooms) // count - CONTEXT_ALLOWANCE
+
+    def can_grow(self) -> bool:
+        """Whether an autoscaler may add cards that the run can use."""
+        names_nodes = any(isinstance(pin, dict) for pin in self.allow_lists) and bool(self.surveys)
+        return not names_nodes and private.can_grow()
 
     def admit(self, request: Request) -> None:
         """Raise if a request can never fit, with the root cause first. A cluster that can grow is not refused."""
         problem = fit.misfit(request, self.nodes())
-        fixed_cards = any(isinstance(pin, dict) for pin in self.pins) and bool(self.surveys)
-        if problem is None or (private.can_grow() and not fixed_cards):
+        if problem is None or self.can_grow():
             return
+        if self.causes and request.gpus:
+            raise error_for([*self.causes, Finding("insufficient-resources", problem.found, problem.fix)])
         if request.gpus:
             self._survey(self.gpu_nodes[:_MOST_TO_DIAGNOSE] or list(self._nodes)[:_MOST_TO_DIAGNOSE])
             for each in self.surveys.values():
@@ -227,10 +269,11 @@ class Pool:
         if owned == self.card_count():
             masks = {each.machine.mask for each in self.surveys.values()} - {None}
             return f" Ray was started with {MASK}={masks.pop()}." if len(masks) == 1 else ""
-        limits = [f"device_ids allows {self.description()}"] if self.pins else []
+        limits = [f"device_ids allows {self.description()}"] if self.allow_lists else []
         limits += [f"a card must have {rough_size(self._spec.gpu_memory)}"] if self._spec.gpu_memory else []
         limits += [f"a card must be a {self._model}"] if self._model else []
-        return f" Ray has {owned} GPUs, but {listed([*limits, *self._passed_over], 10, '; ') or 'some are faulty'}."
+        limits += self.claimed.passed_over if self.claimed else []
+        return f" Ray has {owned} GPUs, but {listed(limits, 10, '; ') or 'some are faulty'}."
 
     def description(self) -> str:
         """For example "GPU 2, 3 on gpu-07"."""
@@ -245,10 +288,3 @@ class Pool:
             if (cards := self.usable_cards(node_id))
         ]
         return listed(places, 4, "; ") or "no card yet"
-
-
-def cards_for(request: Request, copies: int | None) -> tuple[int | None, int]:
-    """How many cards `copies` of a request take at once, and how many of them must share a node."""
-    shares = [bundle["GPU"] for bundle in request.bundles if bundle.get("GPU")]
-    cards = sum(share if share >= 1 else 1 / fit.per_card(share) for share in shares)
-    return None if copies is None else math.ceil(round(cards * copies, 6)), math.ceil(max(shares, default=1))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import os
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +19,9 @@ _FIND_ADDRESS = "ray._private.services:canonicalize_bootstrap_address"
 _NODE = "ray._private.worker:_global_node"
 _FREE = "ray._private.state:available_resources_per_node"
 _STATUS = "ray.autoscaler.v2.sdk:get_cluster_status"
+_STORE = "ray.experimental.internal_kv:_internal_kv_get"
+_V1_STATUS_KEY = "ray._private.ray_constants:DEBUG_AUTOSCALING_STATUS"
+_JOB_CONFIG = "ray._private.runtime_env.constants:RAY_JOB_CONFIG_JSON_ENV_VAR"
 _NVIDIA = "ray._private.accelerators.nvidia_gpu:NvidiaGPUAcceleratorManager"
 _MODEL = f"{_NVIDIA}._gpu_name_to_accelerator_type"
 HOOKS = (
@@ -24,6 +29,9 @@ HOOKS = (
     _NODE,
     _FREE,
     _STATUS,
+    _STORE,
+    _V1_STATUS_KEY,
+    _JOB_CONFIG,
     _MODEL,
     f"{_NVIDIA}.get_current_node_accelerator_type",
     "ray._private.node:Node.kill_all_processes",
@@ -41,6 +49,12 @@ def would_attach(arguments: dict[str, Any]) -> bool:
         return find(_FIND_ADDRESS)(None, arguments.get("_temp_dir")) is not None
     except (ValueError, OSError):  # RAY_ADDRESS is a URL or is wrong: `ray.init` will deal with it
         return True
+
+
+def found_address() -> str:
+    """What `address="auto"` comes to. Raises ConnectionError if Ray knows of no cluster."""
+    address: str = os.environ.get("RAY_ADDRESS") or "auto"
+    return str(find(_FIND_ADDRESS)("auto")) if address == "auto" else address
 
 
 def started_here() -> bool:
@@ -72,9 +86,26 @@ def free_resources() -> dict[str, dict[str, float]]:
 
 def can_grow() -> bool:
     """Whether an autoscaler may add nodes. Ray names the type of a hand-started node after its id."""
+    kuberay = os.environ.get("KUBERAY_GEN_RAY_START_CMD", "").split()
+    if "--head" in kuberay:  # KubeRay gives every pod a type, but turns Ray's monitor off only for its own autoscaler
+        return any(word.startswith("--no-monitor") for word in kuberay)
     status = find(_STATUS)(ray.get_runtime_context().gcs_address)
     types = [node.ray_node_type_name for node in (*status.active_nodes, *status.idle_nodes)]
+    old = json.loads(find(_STORE)(find(_V1_STATUS_KEY)) or "{}")  # the v1 autoscaler keeps the types to itself
+    types += old.get("autoscaler_report", {}).get("active_nodes", ())
     return bool(status.pending_launches) or any(name and not re.fullmatch(r"node_[0-9a-f]+", name) for name in types)
+
+
+def submission_id() -> str | None:
+    """The id of the `ray job submit` that this process is the driver of."""
+    job: str | None = json.loads(os.environ.get(find(_JOB_CONFIG), "{}")).get("metadata", {}).get("job_submission_id")
+    return job
+
+
+def entrypoint_gpus() -> float:
+    """What `ray job submit --entrypoint-num-gpus` has reserved for this driver. Its mask names those cards."""
+    stored = (job := submission_id()) and find(_STORE)(f"_ray_internal_job_info_{job}", namespace="job")
+    return float(json.loads(stored or "{}").get("entrypoint_num_gpus") or 0)
 
 
 @contextlib.contextmanager

@@ -13,11 +13,12 @@ import ray
 from raygpu._check import worker
 from raygpu._check.mailbox import Mailbox
 from raygpu._cluster import fit, settings, start
+from raygpu._cluster.claiming import claim_idle
 from raygpu._cluster.fit import Request
 from raygpu._cluster.journal import Journal
-from raygpu._cluster.pool import Pool, cards_for
+from raygpu._cluster.pool import Pool
 from raygpu._cluster.settings import Settings, accelerator_in
-from raygpu._cluster.supervisor import Terms
+from raygpu._cluster.supervisor import Supervisor, Terms
 from raygpu.errors import RayGpuError
 
 _owners: dict[Run, weakref.ref[object]] = {}
@@ -49,7 +50,7 @@ class Run:
         self._job: tuple[str, str] | None = None
         self._cap: int | None = None
         self._share: float | None = None
-        self._admitted: set[Request] = set()
+        self._admitted: set[tuple[Request, int]] = set()
         settings.flags.guarded += 1
 
     def connect(self) -> None:
@@ -82,7 +83,7 @@ class Run:
         if not isinstance(setting, str):
             return 1 if setting is None else setting
         if self._share is None:
-            self._claim_idle(None, 1)
+            self._gather(Request([settings.with_accelerator({"GPU": 1}, self.spec.accelerator_type)]))
             self._share, cap = self.pool.packing()
             self._cap = cap or None
         return self._share
@@ -91,22 +92,30 @@ class Run:
         """How many workers `num_workers="all"` comes to. At least one, so that a misfit gets explained."""
         if not bundle.get("GPU"):
             return 1
-        self._claim_idle(None, 1)
+        self._gather(Request([bundle], selectors=[selector] if selector else ()))
         return max(fit.slots(self.pool.nodes(), bundle, selector, strategy), 1)
+
+    def _gather(self, one: Request) -> None:
+        """Get hold of the cards that "auto" and "all" are worked out from. A cluster may have to grow its first."""
+        if fit.misfit(one, self.pool.nodes()) and self.pool.can_grow():
+            with contextlib.closing(Supervisor(self.terms, self.journal)) as supervisor:
+                supervisor.obtain(one)
+                self.pool.refresh()
+        self._claim_idle(one, None)
 
     def admit(self, request: Request, copies: int | None = 1) -> None:
         """Raise if a request can never fit. `copies` of it are to run at once; None if that is unlimited."""
-        if request in self._admitted:
+        if (key := (request, len(self.pool.causes))) in self._admitted:
             return
         if request.gpus:
             if model := next(filter(None, map(accelerator_in, request.bundles)), None):
                 self.pool.narrow(model=model)
-            self._claim_idle(*cards_for(request, copies))
+            self._claim_idle(request, copies)
         self.pool.admit(request)
-        self._admitted.add(request)
+        self._admitted.add(key)
 
-    def _claim_idle(self, most: int | None, per_worker: int) -> None:
-        for line in self.pool.claim_idle(most, per_worker) if self.pool.wants_idle else ():
+    def _claim_idle(self, request: Request, copies: int | None) -> None:
+        for line in claim_idle(self.pool, request, copies):
             self.journal.say(line)
 
     def falls_back(self, error: RayGpuError) -> bool:

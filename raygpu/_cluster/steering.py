@@ -9,7 +9,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -82,6 +83,29 @@ def steer(request: Request, count: int, fence: Fence, nodes: Sequence[Node]) -> 
                 remove_placement_group(group)
             raise
     return groups
+
+
+def reserve_free(wanted: Mapping[str, Collection[str]], held: contextlib.ExitStack) -> dict[str, list[str]]:
+    """Hold those of the wanted cards that are wholly free. Both go by node id and Ray's ids."""
+    free = private.free_resources()
+    groups = [
+        placement_group([{"GPU": 1}], bundle_label_selector=[{NODE_ID: node_id}])
+        for node_id in wanted
+        if wanted[node_id]
+        for _ in range(int(free.get(node_id, {}).get("GPU", 0)))
+    ]
+    reserved = defaultdict(list)
+    try:
+        for group in placed(groups, _GROUP_WAIT_S) if groups else ():
+            for node_id, (ray_id,) in read_places([(group, 0)]) or ():  # in turn: one worker reads them all
+                if ray_id in wanted[node_id]:
+                    reserved[node_id].append(ray_id)
+                    groups.remove(group)
+                    held.callback(remove_placement_group, group)
+    finally:
+        for group in groups:
+            remove_placement_group(group)
+    return reserved
 
 
 def read_places(bundles: Sequence[tuple[PlacementGroup, int]]) -> list[Place] | None:

@@ -19,7 +19,8 @@ from raygpu._check.examine import fault_at
 from raygpu._check.mailbox import Mailbox
 from raygpu._check.order import Fault, Needs, Order, Outcome, Usage
 from raygpu._check.worker import CHECKS, check
-from raygpu._cluster import fit, private, steering
+from raygpu._cluster import fit, steering
+from raygpu._cluster.claiming import claim_idle
 from raygpu._cluster.evidence import Evidence
 from raygpu._cluster.fit import Request
 from raygpu._cluster.journal import Sink
@@ -68,7 +69,7 @@ class Supervisor:
         return Order(
             gpus,
             spec.check,
-            tuple(self.terms.pool.pins),
+            self.terms.pool.allow_lists,
             Needs(spec.gpu_memory, self.terms.cap, spec.memory_wait_s, spec.check_timeout_s),
             isolate=self._recovery.isolate,
             watch_use=spec.if_unused != "ignore",
@@ -173,14 +174,16 @@ class Supervisor:
         pool.refresh()
 
         def holds(cards: Collection[CardKey], nodes: Collection[str]) -> bool:
+            for line in claim_idle(pool, request, 1, cards, nodes):
+                self.sink.say(line)
             return fit.misfit(request, pool.nodes(cards, nodes)) is None
 
         decision = self._recovery.failed(unit, blames, holds)
-        pool.avoid(decision.cards, decision.nodes)
+        pool.avoid(decision.cards, decision.nodes, self._recovery.causes)
         findings = list(dict.fromkeys(blame.finding for blame in blames))
         if not decision.retry:
             nothing_works = not self._recovery.any_worked and self._the_rest_fail(findings)
-            raise error_for(list(dict.fromkeys(findings + self._recovery.causes)), note, no_usable_gpu=nothing_works)
+            raise error_for(list(dict.fromkeys(findings + pool.causes)), note, no_usable_gpu=nothing_works)
         self.sink.say(_retry_text(findings, decision))
         return decision.delay_s
 
@@ -217,11 +220,14 @@ class Supervisor:
         return self.placer.take(request)
 
     def mind_the_wait(self, unmet: Sequence[Request]) -> None:
-        """Call this often, with what the run is stuck on. It speaks up, and raises `wait-timeout`."""
+        """Call this often, with what the run is stuck on. It speaks up, and raises if the wait cannot or may not end."""
         now = time.monotonic()
         if not unmet:
             self._waiting_since = None
             return
+        self.terms.pool.verify_pins()
+        if self.terms.pool.causes:
+            self.terms.pool.admit(unmet[0])
         if self._waiting_since is None:
             self._waiting_since, self._next_notice = now, now + _FIRST_NOTICE_S
         waited, limit = now - self._waiting_since, self.terms.spec.wait_timeout_s
@@ -243,7 +249,7 @@ class Supervisor:
         if request.gpus and (pool.fence().barred or pool.fence().shut):
             text += f", but this run may use only {pool.description()}"
         if fit.misfit(request, nodes):
-            return f"{text}. " + ("The autoscaler has to add a node." if private.can_grow() else "A node has left.")
+            return f"{text}. " + ("The autoscaler has to add a node." if pool.can_grow() else "A node has left.")
         return f"{text}. Other work holds the rest."
 
     def close(self) -> None:

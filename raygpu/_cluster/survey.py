@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 
 from raygpu._check import assignment
-from raygpu._check.mailbox import on_node
 from raygpu._cluster.log import say
-from raygpu._cluster.shipping import call_on, shipped
-from raygpu._devices.idle import Claims
+from raygpu._cluster.shipping import call_on
 from raygpu._devices.machine import Machine
 from raygpu._devices.nvml import Card
 from raygpu.errors import listed
@@ -65,18 +63,3 @@ def _result(future: Any) -> Survey | None:
         ray.cancel(future, force=True)
         return None
     return result
-
-
-def claim_idle(
-    node_id: str, cards: Sequence[Card], most: int | None, own_pids: Sequence[int]
-) -> tuple[Any, list[Card], list[str]]:
-    """Claim idle cards on a node. Returns the actor whose life holds the claims, and what `Claims.take` does."""
-    new_claims = shipped(Claims)
-
-    class RayGpuClaims:
-        def take(self, *args: Any) -> Any:
-            self.claims = new_claims()
-            return self.claims.take(*args)
-
-    actor: Any = ray.remote(RayGpuClaims).options(**on_node(node_id)).remote()
-    return actor, *ray.get(actor.take.remote(cards, most, own_pids))

@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Collection, Sequence
 
-from raygpu._devices.nvml import Card
+from raygpu._devices.nvml import Card, refreshed
 from raygpu._devices.sizes import GIB, rough_size
 from raygpu.errors import listed
 
@@ -19,6 +19,8 @@ def why_busy(card: Card, own_pids: Collection[int] = ()) -> str | None:
     """Why a card is not idle; None if it is."""
     if card.lost:
         return "it is lost"
+    if card.compute_mode == "prohibited":
+        return "its compute mode prohibits every process"
     others = [h for h in card.holders if h.pid not in own_pids and not (h.command or "").startswith(_DESKTOP)]
     if others:
         return f"in use by {listed(others, 3)}"
@@ -45,7 +47,8 @@ class Claims:
         for card in cards:
             if most is not None and len(taken) >= most:
                 break
-            reason = why_busy(card, own_pids) or (None if self._lock(card) else "claimed by another raygpu job")
+            reason = why_busy(refreshed(card), own_pids)
+            reason = reason or (None if self._lock(card) else "claimed by another raygpu job")
             if reason:
                 reasons.append(f"GPU {card.id}: {reason}")
             else:

@@ -83,11 +83,13 @@ def doctor(device_ids: Ids | None, address: str | None, check_timeout_s: float, 
 def _of_cluster(address: str, ids: Ids | None, timeout_s: float, progress: Progress) -> Any:
     import ray
 
+    from raygpu._cluster import private
     from raygpu._cluster.checkup import of_cluster
     from raygpu._cluster.start import init
 
     try:
-        if address != "auto" and not address.startswith("ray://"):
+        address = private.found_address() if address == "auto" else address  # a crashed head leaves its address behind
+        if not address.startswith("ray://"):
             host, _, port = address.rpartition(":")
             if not host or not port.isdecimal() or "://" in host or int(port) > 65535:
                 raise ValueError("give the head's HOST:PORT, as `ray start` prints it.")
