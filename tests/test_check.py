@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
 import random
+import signal
 import subprocess
 import sys
 from importlib.metadata import version
@@ -112,6 +114,25 @@ def test_use_is_yes_no_or_unknown(sim, work):
     if work == "library":
         sys.modules["cupy"] = sys
     assert meter.read()[0].used == {"nothing": "no", "torch": "yes"}.get(work, "unknown")
+
+
+@pytest.mark.parametrize(
+    ("child", "started", "used"), [("program", True, "unknown"), ("fork", True, "no"), ("fork", False, "unknown")]
+)
+def test_a_child_that_may_yet_use_the_card_makes_its_use_unknown(sim, child, started, used):
+    if started:
+        check_here()
+    meter = Meter(examination().seats)
+    if child == "fork":
+        process = multiprocessing.get_context("fork").Process(target=signal.pause)
+        process.start()
+    else:
+        process = subprocess.Popen(["sleep", "600"])
+    try:
+        assert meter.read()[0].used == used
+    finally:
+        process.kill()
+        process.join() if child == "fork" else process.wait()
 
 
 def test_a_rocm_build_is_not_a_cpu_build():

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from raygpu._check import probe
 from raygpu._check.order import Seat, Use
 from raygpu._devices import nvml
 from raygpu._devices.nvml import Card
@@ -42,6 +43,7 @@ class Meter:
         self._grew = [False] * len(seats)
         self._least: list[int | None] = [None] * len(seats)
         self._children_s, self._forks = _children_cpu_s(), len(_forks)
+        self._programs = _running_programs()
         self._stopped = threading.Event()
 
     def watch(self, progress: Callable[[], int], early: Callable[[], None]) -> None:
@@ -63,9 +65,7 @@ class Meter:
 
     def read(self) -> tuple[Use, ...]:
         self._look()
-        # A forked child (a DataLoader's) cannot use its parent's CUDA, but a program that ran and ended may have.
-        ran_program = _children_cpu_s() - self._children_s > _CHILD_CPU_S and len(_forks) == self._forks
-        elsewhere = ran_program or any(name in sys.modules for name in _GPU_LIBRARIES)
+        elsewhere = self._had_helper() or any(name in sys.modules for name in _GPU_LIBRARIES)
         uses = []
         for position, seat in enumerate(self._seats):
             now = _counters(seat.ordinal)
@@ -76,6 +76,14 @@ class Meter:
                 blind = self._least[position] is None and not self._baseline[position][0]
                 uses.append(Use("unknown" if elsewhere or was_reset or blind or self._grew[position] else "no"))
         return tuple(uses)
+
+    def _had_helper(self) -> bool:
+        """Whether a child may have done the work, or be about to."""
+        forked = len(_forks) > self._forks
+        if _running_programs() - self._programs or (forked and not probe.is_started()):
+            return True
+        # Once CUDA has started here, a forked child (a DataLoader's) cannot use it.
+        return _children_cpu_s() - self._children_s > _CHILD_CPU_S and not forked
 
     def _look(self) -> bool:
         for position, seat in enumerate(self._seats):
@@ -122,3 +130,19 @@ def _is_ours(pid: int) -> bool:
 def _children_cpu_s() -> float:
     times = os.times()
     return times.children_user + times.children_system
+
+
+def _running_programs() -> set[str]:
+    """The pids of this process's children, less those that are mere forks of it."""
+    pids = set()
+    for thread in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):
+            pids.update((thread / "children").read_text().split())
+    return {pid for pid in pids if _image(pid) not in (None, _image("self"))}
+
+
+def _image(pid: str) -> bytes | None:
+    """What tells one loaded program from another: a fork keeps it, and unlike the command line Ray does not change it."""
+    with contextlib.suppress(OSError):
+        return Path("/proc", pid, "auxv").read_bytes() or None
+    return None
