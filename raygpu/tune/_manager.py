@@ -62,7 +62,8 @@ class Actors(RayActorManager):
         actor: Any
         acquired: Any
         actor, acquired = self._live_actors_to_ray_actors_resources[tracked_actor]
-        if rest_s := self._last_word(tracked_actor):
+        # A dead actor's node may be dead too, which Ray takes a while to notice. So its group serves no next trial.
+        if (rest_s := self._last_word(tracked_actor)) or self.is_actor_failed(tracked_actor):
             self._placer.give_back(acquired.placement_group, rest_s=rest_s)
         ray.kill(actor)  # Tune leaves this to the removal of the group, which may instead go to the next trial
         super()._cleanup_actor(tracked_actor)

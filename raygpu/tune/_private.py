@@ -20,6 +20,7 @@ HOOKS = (
     *(f"{_CONTROLLER}.{name}" for name in _CONTROLLER_METHODS.split()),
     f"{_MANAGER}._cleanup_actor",
     f"{_MANAGER}.remove_actor",
+    f"{_MANAGER}.is_actor_failed",
     f"{_MANAGER}.num_live_actors",
     f"{_MANAGER}.clear_actor_task_futures",
     "ray.air.execution.resources.placement_group:PlacementGroupAcquiredResources",
