@@ -27,6 +27,7 @@ from raygpu.spec import GpuSpec
 Patch = Callable[..., Any]
 """Takes Ray's own function, and then the arguments of the call."""
 
+_ALGORITHM = "ray.rllib.algorithms.algorithm"
 _NODE_ID = re.compile("[0-9a-fA-F]{56}")
 
 
@@ -34,7 +35,7 @@ def install(values: Mapping[str, Any], *, train_in_tune: bool = False) -> None:
     """`values` are the spec fields that override the script's."""
     from wrapt import register_post_import_hook
 
-    flags.values = dict(values)
+    flags.values, flags.installed, flags.in_gpu_trial = dict(values), True, _in_gpu_trial
     if train_in_tune:
         flags.in_trial = functools.partial(_in_trial, flags.values)
     _narrow(GpuSpec(**values))
@@ -47,6 +48,17 @@ def _in_trial(values: dict[str, Any]) -> None:
     for module, patch in _PATCHES.items():
         if module.startswith("ray.train"):
             patch(import_module(module))
+
+
+def _in_gpu_trial() -> None:
+    flags.installed = True
+    try:
+        from wrapt import register_post_import_hook
+    except ImportError:  # a worker need not have raygpu's dependencies, and RLlib is too slow to import on spec
+        if _ALGORITHM in sys.modules:
+            _patch_rllib(sys.modules[_ALGORITHM])
+    else:
+        register_post_import_hook(_patch_rllib, _ALGORITHM)
 
 
 def _narrow(spec: GpuSpec) -> None:
@@ -62,7 +74,9 @@ def _narrow(spec: GpuSpec) -> None:
     if machine.cards and not may_be_named:
         with contextlib.suppress(RayGpuError):
             offered = machine.on_offer(ids)
-            environment.set_variables(mask_for([card for each in ids for card in offered if names(each, card)], machine))
+            environment.set_variables(
+                mask_for([card for each in ids for card in offered if names(each, card)], machine)
+            )
 
     def refused(name: str, value: str | None) -> None:
         flags.overrode("device_ids", f"it sets {name}={value!r}" if value is not None else f"it unsets {name}")
@@ -176,7 +190,7 @@ _PATCHES: dict[str, Callable[[Any], None]] = {
     "ray.train.v2.api.data_parallel_trainer": _patch_trainers,
     "ray.train.torch": _patch_torch,
     "ray.tune": _patch_tune,
-    "ray.rllib.algorithms.algorithm": _patch_rllib,
+    _ALGORITHM: _patch_rllib,
 }
 
 

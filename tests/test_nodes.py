@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,10 @@ from workloads import compute, note, notes, nothing_is_reserved, train_loop, tri
 import raygpu
 from raygpu import GpuRequestError, GpuTrainer, RayGpuWarning, gpu_tuner
 from raygpu._cluster import private
+from raygpu._cluster.fit import Request
+from raygpu._cluster.run import Run
+from raygpu._cluster.settings import Settings
+from raygpu._cluster.supervisor import Supervisor
 
 pytestmark = pytest.mark.ray
 
@@ -80,6 +85,10 @@ def test_ids_resolve_on_each_node_and_a_bad_node_is_avoided(sim, grow, python, s
     assert places(sim) == {("second", 1)}
 
     sim.reset()
+    GpuTrainer(train_loop, resources={"device_ids": "idle"}, **options).fit()
+    assert {machine for machine, _ in places(sim)} == {"second"}
+
+    sim.reset()
     sim.machine(3, "first", cuda_driver_version=12020, driver_version="535.104.05")
     report = sweep(None, 4)
     assert {machine for machine, _ in places(sim)} == {"second"}
@@ -126,6 +135,30 @@ def test_a_head_with_no_gpu_waits_for_the_autoscaler_and_nodes_may_join_and_leav
     driver.join()
     assert results[0].num_terminated == 1
     assert places(sim) == {("early", 1), ("late", 1)}
+
+
+def test_a_cluster_that_has_yet_to_get_a_card_still_verifies_pins_and_packs_by_memory(sim, grow, said, monkeypatch):
+    monkeypatch.setenv("RAY_NODE_TYPE_NAME", "head-group")
+    grow(0)
+    with monkeypatch.context() as patch:
+        patch.setenv("KUBERAY_GEN_RAY_START_CMD", "ray start --head --block")
+        with pytest.raises(GpuRequestError, match="no-gpu-granted"):
+            sweep()
+    monkeypatch.setenv("KUBERAY_GEN_RAY_START_CMD", "ray start --head --block --no-monitor")
+
+    packing = Run(Settings({"gpus_per_worker": "auto", "gpu_memory": "7GiB"}))
+    pinned = Run(Settings({"device_ids": [2]}))
+    with packing, pinned, ThreadPoolExecutor() as threads:
+        packing.connect()
+        pinned.connect()
+        share = threads.submit(packing.gpus, "auto")
+        group = threads.submit(Supervisor(pinned.terms, pinned.journal).obtain, Request([{"GPU": 0.1}]), 60)
+        until(lambda: any("autoscaler has to add a node" in line for line in said()))
+        grow([A100, A100], "large")
+        assert (share.result(), group.exception().code) == (0.2, "unknown-device")
+        grow(1, "small")
+        packing.pool.refresh()
+        assert packing.pool.card_count() == 2
 
 
 def test_two_nodes_that_advertise_one_card_draw_a_warning(grow):
@@ -221,3 +254,12 @@ def test_raygpu_run_works_under_ray_job_submit_from_a_cpu_head(sim, grow, tmp_pa
     env = {**os.environ, "RAY_API_SERVER_ADDRESS": f"http://{head.webui_url}"}
     subprocess.run(["sh", "examples/submit.sh"], env=env, check=True)
     assert places(sim) == {("worker", 2), ("worker", 3)}
+
+    sim.reset()
+    Path("examples/local_learner.py").write_text(
+        "from ray.rllib.algorithms.ppo import PPOConfig\n"
+        "PPOConfig().environment('CartPole-v1').env_runners(num_env_runners=0).build_algo()\n"
+    )
+    command = "ray job submit --working-dir examples --entrypoint-num-gpus 1 -- raygpu run --wait-timeout-s 9"
+    subprocess.run([*command.split(), "local_learner.py"], env=env, check=True)
+    assert len(places(sim)) == 1

@@ -9,6 +9,7 @@ import ray
 import torch
 import tree
 from ray import tune
+from ray.rllib.algorithms import Algorithm, AlgorithmConfig
 from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.bc import BCConfig
 from ray.rllib.algorithms.dqn import DQNConfig
@@ -19,6 +20,7 @@ from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
 from ray.rllib.policy.policy import PolicySpec
@@ -176,6 +178,7 @@ def test_a_learners_own_threads_keep_to_its_card(sim):
     [
         ({"gpus_per_worker": 1}, {"device_ids": [2]}, "forbidden-device"),
         ({}, {"num_workers": 1}, "conflicting-settings"),
+        ({}, {"gpu_memory": "20GiB", "check": "off"}, "low-memory"),
     ],
 )
 def test_an_algorithm_in_a_function_trial_neither_strays_nor_waits_for_ever(tmp_path, outer, inner, code):
@@ -212,10 +215,17 @@ def test_fallback_builds_on_the_cpu_when_every_card_fails(sim):
     assert not sim.cards()
 
 
+def evaluating_on_a_gpu():
+    return ppo().evaluation(evaluation_config={"num_gpus_per_env_runner": 1})
+
+
 @pytest.mark.parametrize(
     ("config", "spec", "code", "words"),
     [
         (ppo, {"gpus_per_env_runner": 1}, "conflicting-settings", "no remote one"),
+        (evaluating_on_a_gpu, {}, "conflicting-settings", "set evaluation_num_env_runners"),
+        (evaluating_on_a_gpu, {"gpus_per_env_runner": 0}, "conflicting-settings", "evaluation_config has"),
+        (lambda: small(IMPALAConfig()).resources(num_gpus=0), {"gpus_per_worker": 1}, "conflicting-settings", "gpus=0"),
         (ppo, {"gpus_per_worker": 2}, "conflicting-settings", "uses one"),
         (ppo, {"gpus_per_worker": 0.5, "num_workers": 2}, "shared-device", "NCCL"),
         (ppo, {"num_workers": 5}, "insufficient-resources", "num_workers=4"),
@@ -246,6 +256,7 @@ def test_remote_learners_heal_a_failed_start_on_the_pinned_cards(sim):
     sim.machine([{}, {}, {}, {"init": {"error": 100, "times": 1}}])
     algorithm = GpuAlgorithm(ppo(), {"num_workers": 2, "device_ids": [2, 3]})
     algorithm.train()
+    assert "stop()" in str(fault("insufficient-resources", ppo(), {"num_workers": 1, "device_ids": [2, 3]}))
     algorithm.stop()
     assert sim.cards() == {2, 3}
     assert not sim.events("context", pid=os.getpid())
@@ -293,12 +304,53 @@ def test_gpu_runners_are_pinned_get_new_modules_and_are_checked_again_when_recre
     nothing_is_reserved()
 
 
-def test_a_runner_on_a_faulty_card_reaches_the_driver_as_a_fault(sim):
-    sim.machine([{}, {}, {}, {"kernel": "ecc"}])
+@pytest.mark.parametrize("faulty", [2, 3])
+def test_a_faulty_card_that_leaves_too_few_for_a_learner_and_a_runner_stops_the_build(sim, faulty):
+    sim.machine([{"kernel": "ecc"} if each == faulty else {} for each in range(4)])
     config = ppo().env_runners(num_env_runners=1, num_gpus_per_env_runner=1)
-    error = fault("device-fault", config, {"gpus_per_worker": 0, "device_ids": [3]})
-    assert error.findings[0].worker == "env runner 1"
+    finding = fault("device-fault", config, {"device_ids": [2, 3]}).findings[0]
+    assert (finding.device, finding.worker) in [(faulty, "local learner"), (faulty, "env runner 1")]
     nothing_is_reserved()
+
+
+class FromScratch(Algorithm):
+    """It has no config class and no learner, and forgets to move its model."""
+
+    def setup(self, config):
+        self.model = torch.nn.Linear(2, 1)
+        if config.num_env_runners:
+            config = ppo().env_runners(num_env_runners=1)
+            self.env_runner_group = EnvRunnerGroup(env_creator=self.env_creator, config=config, local_env_runner=False)
+
+    def step(self):
+        return {"sum": self.model(torch.ones(2)).item()}
+
+    def log_result(self, result):
+        pass
+
+    def cleanup(self):
+        pass
+
+
+def generic():
+    config = AlgorithmConfig().environment("CartPole-v1").env_runners(num_env_runners=0)
+    return config.rl_module(rl_module_spec=ppo().get_default_rl_module_spec())
+
+
+def test_a_custom_algorithm_that_never_uses_its_card_is_stopped_and_reported_as_failed():
+    algorithm = GpuAlgorithm(generic(), {"if_unused": "error"}, algo=FromScratch)
+    with pytest.raises(RayGpuError, match=r"^\[gpu-unused\].*local learner"):
+        for _ in range(10):
+            algorithm.train()
+    algorithm.stop()
+    (run,) = algorithm.gpu_report.runs
+    assert (run.status, run.findings[0].code) == ("failed", "gpu-unused")
+    nothing_is_reserved()
+
+
+def test_gpu_runners_that_a_custom_setup_starts_are_refused():
+    config = generic().env_runners(num_env_runners=1, num_gpus_per_env_runner=1)
+    assert "own setup()" in str(fault("conflicting-settings", config, {"gpus_per_worker": 0}, algo=FromScratch))
 
 
 def test_on_the_old_stack_a_policy_with_its_own_config_gets_the_gpu(sim):

@@ -132,6 +132,27 @@ def test_an_unchanged_rllib_script_gets_the_gpu_unless_it_says_zero(sim, cluster
     assert not [path for path in Path("script.py.saved").rglob("*.pkl") if b"raygpu" in path.read_bytes()]
 
 
+def test_under_tune_an_unchanged_rllib_script_gets_the_gpu_unless_it_says_zero(sim, cluster, run):
+    source = """
+        from ray import tune
+        from ray.rllib.algorithms.ppo import PPO, PPOConfig
+        def device(algorithm):
+            return {"device": next(algorithm.learner_group._learner.module["default_policy"].parameters()).device.type}
+        def experiment(_):
+            return device(PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0).build_algo())
+        class Looking(PPO):
+            def step(self):
+                return {**device(self), "done": True}
+            def log_result(self, result):
+                pass
+        for trainable in experiment, Looking:
+            config = {"env": "CartPole-v1", "num_env_runners": 0, "num_gpus": 0}
+            print("on", tune.run(trainable, config=config, verbose=0).trials[0].last_result["device"])
+    """
+    assert re.findall(r"^on (\w+)$", run(source, "--device-ids", "1").stdout, re.MULTILINE) == ["cuda", "cpu"]
+    assert sim.cards() == {1}
+
+
 def test_a_fault_prints_no_traceback_and_exits_with_3(cluster, run):
     source = """
         from ray.train.torch import TorchTrainer

@@ -142,7 +142,7 @@ def _running_programs() -> set[str]:
 
 
 def _image(pid: str) -> bytes | None:
-    """What tells one loaded program from another: a fork keeps it, and unlike the command line Ray does not change it."""
+    """What tells one loaded program from another. A fork keeps it, and Ray leaves it alone, unlike the command."""
     with contextlib.suppress(OSError):
         return Path("/proc", pid, "auxv").read_bytes() or None
     return None

@@ -80,7 +80,7 @@ def late_mask(survey: Survey) -> Pin | None:
 
 
 def driver_is_masked(gpus_on_its_node: int) -> bool:
-    """Whether the user has narrowed the mask of a driver that joined a cluster. A worker's or a job's is Ray's doing."""
+    """Whether the user narrowed the mask of a driver that joined a cluster. A worker's or a job's is Ray's doing."""
     if ray.get_runtime_context().worker.mode == ray.WORKER_MODE or private.submission_id():
         return False
     try:

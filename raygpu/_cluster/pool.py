@@ -92,7 +92,9 @@ class Pool:
             if here in self.surveys and (ids := pins.drivers_cards(self.surveys[here])):
                 self.pins.append(ids)
                 return
-        say(f"this process has {MASK}={os.environ[MASK]!r}, which does not bind the cluster's workers; device_ids does.")
+        say(
+            f"this process has {MASK}={os.environ[MASK]!r}, which does not bind the cluster's workers; device_ids does."
+        )
 
     def verify_pins(self) -> None:
         """Raise `unknown-device`. On a cluster with no card so far, that has to wait for the first."""
@@ -192,6 +194,9 @@ class Pool:
         fence = self.fence()
         cards = self.surveys[node_id].cards if node_id in self.surveys and node_id not in fence.shut else {}
         return [card for ray_id, card in cards.items() if ray_id not in fence.barred.get(node_id, ())]
+
+    def offers(self, node_id: str, uuid: str | None) -> bool:
+        return node_id not in self.surveys or any(card.uuid == uuid for card in self.usable_cards(node_id))
 
     def fence(self) -> Fence:
         if self._fence is None:

@@ -117,7 +117,7 @@ class Recovery:
 
     def _strike(self, suspects: Sequence[Blame]) -> None:
         """Workers that share a card meet one fault together, and that is one strike."""
-        for card, blame in {card: blame for blame in suspects for card in blame.cards}.items():
+        for card, blame in {card: each for each in suspects for card in each.cards}.items():
             if card not in self._streaks or blame.start >= self._struck_at[card]:
                 self._streaks[card] += 1
                 self._struck_at[card] = blame.end

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import gc
 import weakref
+from collections.abc import Iterator
 from types import TracebackType
 
 import ray
@@ -19,7 +20,7 @@ from raygpu._cluster.journal import Journal
 from raygpu._cluster.pool import Pool
 from raygpu._cluster.settings import Settings, accelerator_in
 from raygpu._cluster.supervisor import Supervisor, Terms
-from raygpu.errors import RayGpuError
+from raygpu.errors import RayGpuError, fault
 
 _owners: dict[Run, weakref.ref[object]] = {}
 
@@ -31,6 +32,13 @@ def _close_dropped() -> None:
     for run in [run for run, owner in _owners.items() if owner() is None]:
         run.close()
         _owners.pop(run, None)
+
+
+def held_by_open_runs() -> Iterator[tuple[str, str | None, float]]:
+    """The node id, UUID and share of each card."""
+    for attempt in (attempt for run in _owners if run.is_live for attempt in run.journal.report.attempts):
+        if attempt.started and attempt.end is None:
+            yield from ((attempt.node_id, card.uuid, attempt.share) for card in attempt.cards)
 
 
 class Run:
@@ -46,6 +54,8 @@ class Run:
         self.on_cpu = False
         """Whether the run has fallen back."""
         self.interrupted = False
+        self.last_error: BaseException | None = None
+        """For a run that outlives its call: how its latest step ended."""
         self.cleanup = contextlib.ExitStack()
         self._job: tuple[str, str] | None = None
         self._cap: int | None = None
@@ -118,6 +128,16 @@ class Run:
         for line in claim_idle(self.pool, request, copies):
             self.journal.say(line)
 
+    def refuse_waiting_for_ourselves(self, request: Request, pool: Pool) -> None:
+        """Running a notebook's cell again must not wait for ever on the algorithm that it made last time."""
+        held = [{"GPU": share} for node_id, uuid, share in held_by_open_runs() if pool.offers(node_id, uuid)]
+        gpus = [{"GPU": each["GPU"]} for each in request.bundles if each.get("GPU")]
+        if held and gpus and fit.misfit(Request([*held, *gpus]), pool.nodes()) and not pool.can_grow():
+            found = f"earlier algorithms in this process hold too much of {pool.description()}."
+            raise fault(
+                "insufficient-resources", found, "call their stop(), or give each a share (gpus_per_worker=0.5)."
+            )
+
     def falls_back(self, error: RayGpuError) -> bool:
         """Switch to the CPU, with a warning, if the spec allows that and this error calls for it."""
         if self.on_cpu or self.spec.fallback != "cpu" or not error.no_usable_gpu:
@@ -155,4 +175,4 @@ class Run:
                 error = late
                 raise
         finally:
-            self.journal.close(error, interrupted=self.interrupted)
+            self.journal.close(error or self.last_error, interrupted=self.interrupted)

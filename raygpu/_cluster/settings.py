@@ -23,6 +23,9 @@ class Flags:
     values: dict[str, Any] = field(default_factory=dict)
     in_trial: Callable[[], None] | None = None
     """With --train-in-tune: what hands the flags on to the trainers inside a trial."""
+    in_gpu_trial: Callable[[], None] | None = None
+    """What guards an algorithm that is built inside a trial."""
+    installed: bool = False
     guarded: int = 0
     """How many runs have begun."""
     inherited: dict[str, str | None] = field(default_factory=dict)

@@ -220,7 +220,7 @@ class Supervisor:
         return self.placer.take(request)
 
     def mind_the_wait(self, unmet: Sequence[Request]) -> None:
-        """Call this often, with what the run is stuck on. It speaks up, and raises if the wait cannot or may not end."""
+        """Call this often, with what the run is stuck on. It speaks up, and raises if the wait is in vain."""
         now = time.monotonic()
         if not unmet:
             self._waiting_since = None

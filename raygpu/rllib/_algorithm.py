@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import pyarrow.fs
-import ray
 from ray import cloudpickle
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
@@ -22,7 +21,6 @@ from raygpu._cluster.settings import Settings
 from raygpu.errors import RayGpuError
 from raygpu.rllib import _config, _private
 from raygpu.rllib._guarded import Construct, build, guarded
-from raygpu.rllib._local import seat_learner
 from raygpu.rllib._own_crew import OwnCrew
 from raygpu.spec import Resources
 
@@ -73,7 +71,7 @@ class GpuAlgorithm:
             with filesystem.open_input_stream(constructor) as file:
                 saved = cloudpickle.loads(file.read())
             state, base, config = None, saved["class"], saved["ctor_args_and_kwargs"][0][0]
-        algorithm: Any = GpuAlgorithm(_config.overridable(_config.as_object(base, config), spec), resources, base)
+        algorithm: Any = GpuAlgorithm(_config.overridable(base, config, spec), resources, base)
         try:
             if state is None:
                 algorithm.restore_from_path(path, filesystem=filesystem)
@@ -122,10 +120,11 @@ def _attempt(run: Run, base: Any, algorithm: Any, given: Any, construct: Constru
     config.algo_class = config.algo_class or base  # or RLlib would put the guarded class there, and so in checkpoints
     if request := _config.request_outside_tune(base, config, plan.accelerator_type):
         run.admit(request)
+        run.refuse_waiting_for_ourselves(request, run.pool)
     learners = f"{plan.learners} RLlib learner{'s' * (plan.learners > 1)}" if plan.learners else "RLlib's local learner"
     run.announce(learners, plan.gpus, f"; env runners with {plan.runner_gpus:g} GPU each" if plan.runner_gpus else "")
-    crew = OwnCrew(run, plan.accelerator_type)
-    if plan.gpus and not plan.learners:
-        in_worker = ray.get_runtime_context().worker.mode == ray.WORKER_MODE
-        crew.seats = crew.own_seats(plan.gpus) if in_worker else seat_learner(run, plan)
+    crew = OwnCrew(run, request, plan.accelerator_type)
+    if request and plan.gpus and not plan.learners:
+        crew.seat_local_learner(plan)
+        run.admit(request)  # again, as that may have found a card to be bad
     build(algorithm, crew, config, construct)

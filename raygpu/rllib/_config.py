@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from ray.rllib.policy.policy import PolicySpec
 
 from raygpu._cluster.fit import Request
 from raygpu._cluster.run import Run
-from raygpu._cluster.settings import Settings, conflict, is_chosen_zero, with_accelerator
+from raygpu._cluster.settings import Settings, conflict, flags, is_chosen_zero, with_accelerator
 from raygpu.errors import fault
 from raygpu.spec import GpuSpec
 
@@ -57,7 +57,7 @@ def plan(run: Run, algorithm: Any, given: Any, trial_gpus: float | None = None) 
     settings, config = run.settings, as_object(algorithm, given)
     new_stack = bool(config.enable_rl_module_and_learner)
     default = default_config(algorithm)
-    gpus = run.gpus(_learner_gpus(settings, config, default, trial_gpus))
+    gpus = run.gpus(_learner_gpus(settings, config, default, trial_gpus, _written_keys(given)))
     runner_gpus = _runner_gpus(settings, config, on_cpu=run.on_cpu)
     model = settings.spec.accelerator_type if gpus or runner_gpus else None
     said = None if config.num_learners in (0, default.num_learners) else config.num_learners
@@ -88,7 +88,7 @@ def plan(run: Run, algorithm: Any, given: Any, trial_gpus: float | None = None) 
     )
     if cpus is not None:
         changes[cpu_field] = cpus
-    changes |= _nested(config, changes, on_cpu=run.on_cpu)
+    changes |= _nested(config, changes, on_cpu=runners_on_cpu(run))
     return Plan(gpus, learners, runner_gpus, model, changes, new_stack)
 
 
@@ -97,14 +97,23 @@ def changes_for(algorithm: Any, given: Any, planned: Mapping[str, Any], *, on_cp
     return {**planned, **_nested(as_object(algorithm, given), planned, on_cpu=on_cpu)}
 
 
-def _learner_gpus(settings: Settings, config: Any, default: Any, trial_gpus: float | None) -> Any:
+def _written_keys(given: Any) -> Collection[str]:
+    """Under `raygpu run`, what a script wrote in a dict is explicit. A config's `to_dict()` has every key."""
+    return given if flags.installed and isinstance(given, dict) and "_fake_gpus" not in given else ()
+
+
+def _learner_gpus(
+    settings: Settings, config: Any, default: Any, trial_gpus: float | None, written: Collection[str]
+) -> Any:
     said = {
         f"the config has {name}={value}": value
         for name in ("num_gpus", "num_gpus_per_learner")
         if (value := getattr(config, name)) != getattr(default, name) and value
     }
     for name in ("num_gpus", "num_gpus_per_learner"):
-        if not said and not trial_gpus and is_chosen_zero(getattr(config, name)):
+        value = getattr(config, name)
+        is_meant = is_chosen_zero(value) or name in written or getattr(default, name)
+        if not said and not trial_gpus and not value and is_meant:
             said[f"the config has {name}=0"] = 0
     if trial_gpus is not None and not (said and config.num_learners):  # then it is the trial's total
         said[f"with_resources gives {trial_gpus:g} GPU"] = trial_gpus
@@ -116,14 +125,29 @@ def _learner_gpus(settings: Settings, config: Any, default: Any, trial_gpus: flo
 def _runner_gpus(settings: Settings, config: Any, *, on_cpu: bool) -> float:
     said = config.num_gpus_per_env_runner or None
     gpus: float = settings.settle("gpus_per_env_runner", said, f"the config has num_gpus_per_env_runner={said}") or 0
-    if gpus and not (config.num_env_runners or config.evaluation_num_env_runners):
+    _refuse_unused_by_runners(config, "env runners", gpus, config.num_env_runners + config.evaluation_num_env_runners)
+    if (own := (config.evaluation_config or {}).get("num_gpus_per_env_runner")) not in (None, 0, said):
+        if settings.spec.gpus_per_env_runner == 0:
+            settings.settle("gpus_per_env_runner", own, f"evaluation_config has num_gpus_per_env_runner={own}")
+        else:
+            _refuse_unused_by_runners(config, "evaluation runners", own, config.evaluation_num_env_runners)
+    return 0 if on_cpu else gpus
+
+
+def _refuse_unused_by_runners(config: Any, who: str, gpus: float, remote: int) -> None:
+    if gpus and not remote:
+        count = "num_env_runners" if who == "env runners" else "evaluation_num_env_runners"
         raise conflict(
-            f"env runners are to have {gpus:g} GPU, but there is no remote one, and the local one ignores that.",
-            "set num_env_runners to 1 or more, or leave the runners' GPUs out.",
+            f"{who} are to have {gpus:g} GPU, but there is no remote one, and the local one ignores that.",
+            f"set {count} to 1 or more, or leave the runners' GPUs out.",
         )
     if gpus > 1 and config.enable_env_runner_and_connector_v2:
-        raise conflict(f"env runners are to have {gpus:g} GPUs, and each uses one.", "ask for 1 or less.")
-    return 0 if on_cpu else gpus
+        raise conflict(f"{who} are to have {gpus:g} GPUs, and each uses one.", "ask for 1 or less.")
+
+
+def runners_on_cpu(run: Run) -> bool:
+    """Whether even an evaluation's own count of GPUs is to be dropped."""
+    return run.on_cpu or run.spec.gpus_per_env_runner == 0
 
 
 def _refuse_waste(config: Any, gpus: float, learners: int, *, new_stack: bool) -> None:
@@ -181,7 +205,8 @@ def _policy(spec: Any, changes: Mapping[str, Any]) -> Any:
 
 def request_outside_tune(algorithm: Any, config: Any, accelerator_type: str | None) -> Request | None:
     """All that an algorithm reserves. Its own process, being the driver, reserves no CPU."""
-    factory = vars(Algorithm)["default_resource_request"].__func__(algorithm, as_object(algorithm, config).to_dict())
+    values = {**as_object(algorithm, config).to_dict(), "algo_class": algorithm}  # a generic config has none
+    factory = vars(Algorithm)["default_resource_request"].__func__(algorithm, values)
     bundles = factory.bundles
     if not factory.head_bundle_is_empty:
         bundles[0] = {name: amount for name, amount in bundles[0].items() if name == "GPU"}
@@ -189,11 +214,12 @@ def request_outside_tune(algorithm: Any, config: Any, accelerator_type: str | No
     return Request(bundles) if bundles else None
 
 
-def overridable(config: Any, spec: GpuSpec) -> Any:
+def overridable(algorithm: Any, saved: Any, spec: GpuSpec) -> Any:
     """A saved config, less the settings that a spec for other hardware replaces."""
+    config, default = as_object(algorithm, saved), default_config(algorithm)
     changes: dict[str, Any] = {"local_gpu_idx": 0}
     if spec.gpus_per_worker is not None:
-        changes |= {"num_gpus": 0, "num_gpus_per_learner": 0}
+        changes |= {"num_gpus": default.num_gpus, "num_gpus_per_learner": default.num_gpus_per_learner}
     if spec.num_workers is not None:
         changes["num_learners"] = 0
     if spec.cpus_per_worker is not None:

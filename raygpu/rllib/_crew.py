@@ -50,5 +50,12 @@ class Crew:
     def catch_up(self) -> None:
         """Take in what has been posted since the last look."""
 
+    def trained(self) -> None:
+        """An iteration has ended."""
+
+    def noting_errors(self) -> AbstractContextManager[None]:
+        """For a call of the user's: if it is the last, and fails, then so has the run."""
+        return nullcontext()
+
     def close(self) -> None:
         """The algorithm has stopped."""

@@ -14,10 +14,11 @@ from ray.rllib.utils.checkpoints import Checkpointable
 
 from raygpu._cluster import hooks
 from raygpu._cluster.shipping import named_like, shipped
+from raygpu.errors import fault
 from raygpu.rllib import _private
 from raygpu.rllib._crew import Crew
 from raygpu.rllib._roles import Learners, Runners, posing_as
-from raygpu.rllib._verify import collect_usage, verify
+from raygpu.rllib._verify import collect_usage, runner_groups, verify
 
 Construct = Callable[[Any], None]
 """Runs the user's constructor with a config."""
@@ -38,6 +39,7 @@ def build(algorithm: Any, crew: Crew, config: Any, construct: Construct) -> None
             swaps.enter_context(_new_threads_on(crew.seats[0].ordinal))
         try:
             construct(config)
+            _refuse_own_runners(algorithm)
             verify(algorithm, crew.seats)
         except BaseException:
             for name in ("env_runner_group", "eval_env_runner_group"):
@@ -46,6 +48,16 @@ def build(algorithm: Any, crew: Crew, config: Any, construct: Construct) -> None
             with contextlib.suppress(Exception):
                 algorithm.learner_group.shutdown()
             raise
+
+
+def _refuse_own_runners(algorithm: Any) -> None:
+    for group, role in runner_groups(algorithm):
+        if not isinstance(group, Runners) and algorithm.config.num_gpus_per_env_runner and group.num_remote_workers():
+            raise fault(
+                "conflicting-settings",
+                f"the algorithm's own setup() started its {role}s, so raygpu could neither check nor pin their GPUs.",
+                "let Algorithm.setup() start them, or leave the runners' GPUs out.",
+            )
 
 
 @contextlib.contextmanager
@@ -79,10 +91,17 @@ def _policy_config(algorithm: Any, config: Any) -> Any:
     return for_policy(config, vars(algorithm.config))
 
 
+@contextlib.contextmanager
+def _verified_after(algorithm: Any) -> Iterator[None]:
+    with algorithm._raygpu_crew.noting_errors():
+        yield
+        verify(algorithm, algorithm._raygpu_crew.seats)
+
+
 def guarded(base: Any, builder: Builder) -> Any:
     """A subclass of `base`. For a trial it is pickled by value, and reaches raygpu through `shipped` alone."""
     start, pose, policy_config = shipped(builder), shipped(posing_as), shipped(_policy_config)
-    look, collect = shipped(verify), shipped(collect_usage)
+    look, looking, collect = shipped(verify), shipped(_verified_after), shipped(collect_usage)
 
     class Guarded(base):  # type: ignore[misc]
         _raygpu_base = base
@@ -99,28 +118,32 @@ def guarded(base: Any, builder: Builder) -> Any:
                 look(self, self._raygpu_crew.seats)
             return restored
 
-        def add_module(self, *args: Any, **kwargs: Any) -> Any:
-            result = super().add_module(*args, **kwargs)
-            look(self, self._raygpu_crew.seats)
+        def train(self) -> Any:
+            with self._raygpu_crew.noting_errors():
+                result = super().train()
+                self._raygpu_crew.trained()
             return result
+
+        def add_module(self, *args: Any, **kwargs: Any) -> Any:
+            with looking(self):
+                return super().add_module(*args, **kwargs)
 
         def add_policy(self, *args: Any, **kwargs: Any) -> Any:
             if kwargs.get("config") is not None:
                 kwargs["config"] = policy_config(self, kwargs["config"])
-            result = super().add_policy(*args, **kwargs)
-            look(self, self._raygpu_crew.seats)
-            return result
+            with looking(self):
+                return super().add_policy(*args, **kwargs)
 
         def restore_from_path(self, *args: Any, **kwargs: Any) -> None:
-            if self.env_runner_group is None:  # an offline algorithm, for which RLlib's own method fails
-                Checkpointable.restore_from_path(self, *args, **kwargs)
-            else:
-                super().restore_from_path(*args, **kwargs)
-            look(self, self._raygpu_crew.seats)
+            with looking(self):
+                if self.env_runner_group is None:  # an offline algorithm, for which RLlib's own method fails
+                    Checkpointable.restore_from_path(self, *args, **kwargs)
+                else:
+                    super().restore_from_path(*args, **kwargs)
 
         def __setstate__(self, state: Any) -> None:
-            super().__setstate__(state)
-            look(self, self._raygpu_crew.seats)
+            with looking(self):
+                super().__setstate__(state)
 
         def __getstate__(self) -> Any:
             return {**super().__getstate__(), "algorithm_class": base}

@@ -13,10 +13,12 @@ import ray
 from raygpu._check import probe, worker
 from raygpu._check.examine import Examination
 from raygpu._check.order import Fault, Order, Seat, Usage
-from raygpu._cluster import fit, steering
+from raygpu._check.usage import EARLY_REPORTS, Meter
+from raygpu._cluster import private, steering
+from raygpu._cluster.evidence import Evidence
 from raygpu._cluster.fit import Request
 from raygpu._cluster.pool import Pool
-from raygpu._cluster.run import Run
+from raygpu._cluster.run import Run, held_by_open_runs
 from raygpu._cluster.settings import with_accelerator
 from raygpu._cluster.supervisor import NOT_STARTED, Supervisor
 from raygpu._devices import libcuda
@@ -31,36 +33,59 @@ _REMOTE_FIX = "use a remote learner (num_workers=1, on the new API stack), or ru
 
 
 @dataclass
-class _Holding:
-    run: Run
-    cards: list[Card]
-    gpus: float
+class Seated:
+    """A local learner's checked cards, and the watch on whether it uses them."""
+
+    seats: tuple[Seat, ...]
+    _order: Order
+    _meter: Meter
+    _evidence: Evidence
+    _iterations: int = 0
+
+    def trained(self) -> None:
+        self._iterations += 1
+        if self._iterations == EARLY_REPORTS:
+            self._tell(final=False)
+            self._evidence.raise_if_unused()
+
+    def close(self) -> None:
+        self._tell(final=True)
+        if self._iterations < EARLY_REPORTS:
+            self._evidence.raise_if_unused()
+
+    def _tell(self, *, final: bool) -> None:
+        self._evidence.used(Usage(self._order.key, self._order.role, self._meter.read(), final, bool(self._iterations)))
 
 
-_holdings: list[_Holding] = []
-
-
-def seat_learner(run: Run, plan: Plan) -> tuple[Seat, ...]:
-    """The checked cards of this process's learner. They stay reserved until the run closes."""
+def seat_learner(run: Run, plan: Plan) -> Seated:
+    """The cards stay reserved until the run closes."""
     node_id = ray.get_runtime_context().get_node_id()
     machine = Machine.here(os.environ.get(MASK), run.spec.check_timeout_s)
     tied = libcuda.initialised_uuids()
     pool = _reachable(run.pool, node_id, machine, tied, plan)
     request = Request([with_accelerator({"GPU": plan.gpus}, plan.accelerator_type)])
-    _refuse_waiting_for_ourselves(pool, node_id, request)
+    run.refuse_waiting_for_ourselves(request, pool)
+    if 0 < (job_gpus := private.entrypoint_gpus()) < plan.gpus:
+        found = f"the learner needs {plan.gpus:g} GPU, and the job's entrypoint has {job_gpus:g}."
+        raise fault(
+            "insufficient-resources", found, f"raise --entrypoint-num-gpus, or set gpus_per_worker={job_gpus:g}."
+        )
     supervisor = Supervisor(replace(run.terms, pool=pool), run.journal)
     run.cleanup.callback(supervisor.close)
 
     while True:
-        group = supervisor.obtain(request)
-        assert group is not None
-        places = steering.read_places([(group, 0)])
-        if places is None:
-            supervisor.placer.give_back(group)
-            continue
-        order = replace(supervisor.order(plan.gpus), role="local learner", mailbox=None, watch_use=False)
         cards = pool.surveys[node_id].cards
-        seats = [Seat(ray_id, ordinal, cards[ray_id]) for ordinal, ray_id in enumerate(sorted(places[0][1]))]
+        if job_gpus:  # the job holds all that this process can reach, so a reservation would wait for ever
+            group, ray_ids = None, _least_taken(pool, node_id)[: math.ceil(plan.gpus)]
+        else:
+            group = supervisor.obtain(request)
+            assert group is not None
+            if (places := steering.read_places([(group, 0)])) is None:
+                supervisor.placer.give_back(group)
+                continue
+            ray_ids = places[0][1]
+        order = replace(supervisor.order(plan.gpus), role="local learner", mailbox=None, watch_use=False)
+        seats = [Seat(ray_id, ordinal, cards[ray_id]) for ordinal, ray_id in enumerate(sorted(ray_ids))]
         if tied:
             seats = [replace(seat, ordinal=tied.index(seat.card.uuid or "")) for seat in seats]
         opening = worker.opening(order)
@@ -86,15 +111,22 @@ def seat_learner(run: Run, plan: Plan) -> tuple[Seat, ...]:
         rest_s = supervisor.judge("local learner", outcomes, request)
         if rest_s is None:
             break
-        supervisor.placer.give_back(group, rest_s=rest_s)
+        if group:
+            supervisor.placer.give_back(group, rest_s=rest_s)
+        else:
+            time.sleep(rest_s)
 
     meter = worker.begin(order, tuple(seats)).meter
     assert meter is not None
-    holding = _Holding(run, [seat.card for seat in seats], plan.gpus)
-    _holdings.append(holding)
-    run.cleanup.callback(_holdings.remove, holding)
-    run.cleanup.callback(lambda: supervisor.evidence.used(Usage(order.key, order.role, meter.read(), True, False)))
-    return tuple(seats)
+    seated = Seated(tuple(seats), order, meter, supervisor.evidence)
+    run.cleanup.callback(seated.close)
+    return seated
+
+
+def _least_taken(pool: Pool, node_id: str) -> list[str]:
+    """Ray's ids for the usable cards, beginning with those that no earlier algorithm has."""
+    cards, taken = pool.surveys[node_id].cards, [uuid for _, uuid, _ in held_by_open_runs()]
+    return sorted((i for i in cards if pool.offers(node_id, cards[i].uuid)), key=lambda i: taken.count(cards[i].uuid))
 
 
 def _reachable(whole: Pool, node_id: str, machine: Machine, tied: list[str] | None, plan: Plan) -> Pool:
@@ -119,15 +151,6 @@ def _reachable(whole: Pool, node_id: str, machine: Machine, tied: list[str] | No
         f"{cause}, so its learner can reach only {within}; the run may use {whole.description()}.",
         f"{_REMOTE_FIX}; or restart Python, and call raygpu before anything touches CUDA (torch.cuda.is_available()).",
     )
-
-
-def _refuse_waiting_for_ourselves(pool: Pool, node_id: str, request: Request) -> None:
-    """Running a notebook's cell again must not wait for ever on the algorithm that it made last time."""
-    usable = {card.uuid for card in pool.usable_cards(node_id)}
-    held = [{"GPU": each.gpus} for each in _holdings if each.run.is_live and each.cards[0].uuid in usable]
-    if held and fit.misfit(Request([*held, *request.bundles]), pool.nodes()):
-        found = f"earlier algorithms in this process hold {pool.description()}."
-        raise fault("insufficient-resources", found, "call their stop(), or give each a share (gpus_per_worker=0.5).")
 
 
 def _in_child(examination: Examination, order: Order, run: Run) -> list[Fault]:

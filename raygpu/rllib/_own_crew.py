@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 import threading
 import time
@@ -20,29 +21,40 @@ from raygpu._cluster.settings import conflict, with_accelerator
 from raygpu._cluster.supervisor import Supervisor
 from raygpu._devices.machine import Machine
 from raygpu._devices.mask import MASK
-from raygpu.errors import error_for
+from raygpu.errors import RayGpuError, error_for
+from raygpu.rllib._config import Plan
 from raygpu.rllib._crew import Crew, Post
+from raygpu.rllib._local import Seated, seat_learner
 
 _GRACE_S = 3.0  # for the other learners to finish their checks, when one has died
 _POLL_S = 0.5
 
 
 class OwnCrew(Crew):
-    def __init__(self, run: Run, accelerator_type: str | None) -> None:
+    def __init__(self, run: Run, whole: Request | None, accelerator_type: str | None) -> None:
+        """`whole` is what all the roles need at once."""
         self.seats = ()
-        self._run, self._accelerator_type = run, accelerator_type
+        self._run, self._whole, self._accelerator_type = run, whole, accelerator_type
+        self._seated: Seated | None = None
         self._supervisor = Supervisor(run.terms, run.journal)
         self._started: dict[str, Post] = {}
         run.cleanup.callback(self._supervisor.close)
         run.cleanup.callback(self.catch_up)
 
-    def own_seats(self, gpus: float) -> tuple[Seat, ...]:
+    def seat_local_learner(self, plan: Plan) -> None:
+        if ray.get_runtime_context().worker.mode == ray.WORKER_MODE:
+            self.seats = self._own_seats(plan.gpus)
+        else:
+            self._seated = seat_learner(self._run, plan)
+            self.seats = self._seated.seats
+
+    def _own_seats(self, gpus: float) -> tuple[Seat, ...]:
         """In a task or trial, a local learner takes the cards that Ray gave that process."""
         order = replace(self._supervisor.order(gpus), role="local learner", mailbox=None, watch_use=False)
         if worker.current and worker.current.seats:  # checked, but for the trial's spec and not for this one
             machine = Machine.here(os.environ.get(MASK))
             seats, faults = assignment.take_seats(machine, order)
-            if not faults and order.mode == "worker":
+            if not faults:  # whatever the mode, as a local learner is about to start CUDA here
                 faults = Examination(machine, seats, order.needs).in_process(contextlib.nullcontext, sees_others=False)
         else:
             faults = worker.check(order)
@@ -90,7 +102,7 @@ class OwnCrew(Crew):
             time.sleep(_GRACE_S)
         self._started.pop(post.order.key, None)
         outcomes = self._supervisor.outcomes(post.order.key, ended=passed is None)
-        rest_s = self._supervisor.judge(post.order.role, outcomes, post.request)
+        rest_s = self._supervisor.judge(post.order.role, outcomes, self._whole or post.request)
         if rest_s is None:
             self._started[post.order.key] = post
             return False
@@ -105,6 +117,21 @@ class OwnCrew(Crew):
         for key, post in self._started.items():
             if self._supervisor.has_news(key) and not self.troubled(post):  # a restart that went well
                 self._supervisor.judge(post.order.role, self._supervisor.outcomes(key), post.request)
+
+    def trained(self) -> None:
+        if self._seated:
+            self._seated.trained()
+
+    @contextlib.contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            # A copy, since the traceback would keep a dropped algorithm alive, and with it its cards.
+            is_plain = isinstance(error, RayGpuError | KeyboardInterrupt | SystemExit)
+            self._run.last_error = copy.copy(error) if is_plain else RuntimeError()
+            raise
+        self._run.last_error = None
 
     def close(self) -> None:
         self._run.close()

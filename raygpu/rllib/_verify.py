@@ -21,7 +21,7 @@ def verify(algorithm: Any, seats: Sequence[Seat]) -> None:
     if learners is not None and config.num_gpus_per_learner:
         look = functools.partial(_misplaced, role="learner", seats=None if learners.is_remote else seats)
         findings += [finding for result in learners.foreach_learner(look) for finding in _value(result)]
-    for group, role in _runner_groups(algorithm):
+    for group, role in runner_groups(algorithm):
         if learners is None and config.num_gpus and group.local_env_runner:
             findings += _misplaced(group.local_env_runner, f"local {role}", seats)
         if getattr(group, "on_gpu", False):
@@ -36,7 +36,7 @@ def collect_usage(algorithm: Any) -> None:
     learners = getattr(algorithm, "learner_group", None)
     if learners is not None and learners.is_remote and algorithm.config.num_gpus_per_learner:
         learners.foreach_learner(_finish, timeout_seconds=5)
-    for group, _ in _runner_groups(algorithm):
+    for group, _ in runner_groups(algorithm):
         if getattr(group, "on_gpu", False):
             group.foreach_env_runner(_finish, local_env_runner=False, timeout_seconds=5)
 
@@ -45,7 +45,7 @@ def _finish(_: object) -> None:
     worker.finish()
 
 
-def _runner_groups(algorithm: Any) -> Iterator[tuple[Any, str]]:
+def runner_groups(algorithm: Any) -> Iterator[tuple[Any, str]]:
     for name, role in (("env_runner_group", "env runner"), ("eval_env_runner_group", "evaluation runner")):
         if (group := getattr(algorithm, name, None)) is not None:
             yield group, role

@@ -122,12 +122,13 @@ class Controller(TuneController):
         self._keys[tracked] = order.key
         arguments = self._actor_manager._pending_actors_to_attrs[tracked][1]
         if plan.config:
-            from raygpu.rllib._config import changes_for
+            from raygpu.rllib._config import changes_for, runners_on_cpu
 
-            changes = changes_for(trial.get_trainable_cls(), trial.config, plan.config, on_cpu=self._run.on_cpu)
-            arguments["config"].update(changes)
-        prepare = nesting.refuse_trainers if plan.by_default else settings.flags.in_trial
-        arguments.update(raygpu_order=order, raygpu_prepare=prepare)
+            on_cpu = runners_on_cpu(self._run)
+            arguments["config"].update(changes_for(trial.get_trainable_cls(), trial.config, plan.config, on_cpu=on_cpu))
+        prepare = [nesting.refuse_trainers if plan.by_default else settings.flags.in_trial]
+        prepare += [settings.flags.in_gpu_trial] if gpus and not plan.config else []
+        arguments.update(raygpu_order=order, raygpu_prepare=list(filter(None, prepare)))
 
     def _fails_check(self, tracked: Any, *, ended: bool) -> bool:
         """Judge what an actor's checks have found. After a fatal error, no further trial may start either."""

@@ -32,12 +32,12 @@ def checked(trainable: Any) -> Any:
         return progress(trial) > 0 or getattr(trial, "_last_training_result", None) is not None
 
     class Checked(base):  # type: ignore[misc]
-        def __init__(self, *args: Any, raygpu_order: Any, raygpu_prepare: Any = None, **kwargs: Any) -> None:
+        def __init__(self, *args: Any, raygpu_order: Any, raygpu_prepare: Any = (), **kwargs: Any) -> None:
             self._raygpu_order, self._raygpu_started = raygpu_order, False
             if check(raygpu_order, functools.partial(progress, self)):
                 return
-            if raygpu_prepare:
-                raygpu_prepare()
+            for prepare in raygpu_prepare:
+                prepare()
             try:
                 super().__init__(*args, **kwargs)
             except check_failed:  # in a learner or env runner
