@@ -255,11 +255,13 @@ def test_raygpu_run_works_under_ray_job_submit_from_a_cpu_head(sim, grow, tmp_pa
     subprocess.run(["sh", "examples/submit.sh"], env=env, check=True)
     assert places(sim) == {("worker", 2), ("worker", 3)}
 
-    sim.reset()
-    Path("examples/local_learner.py").write_text(
+
+def test_a_local_learner_takes_the_card_that_its_job_has_reserved(sim, grow):
+    head = grow(1, include_dashboard=True, dashboard_agent_listen_port=52365)
+    Path("script.py").write_text(
         "from ray.rllib.algorithms.ppo import PPOConfig\n"
         "PPOConfig().environment('CartPole-v1').env_runners(num_env_runners=0).build_algo()\n"
     )
-    command = "ray job submit --working-dir examples --entrypoint-num-gpus 1 -- raygpu run --wait-timeout-s 9"
-    subprocess.run([*command.split(), "local_learner.py"], env=env, check=True)
-    assert len(places(sim)) == 1
+    submit = f"ray job submit --address http://{head.webui_url} --entrypoint-num-gpus 1 --".split()
+    subprocess.run([*submit, "raygpu", "run", "--wait-timeout-s", "9", os.path.abspath("script.py")], check=True)
+    assert sim.cards("compute") == {0}

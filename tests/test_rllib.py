@@ -178,7 +178,7 @@ def test_a_learners_own_threads_keep_to_its_card(sim):
     [
         ({"gpus_per_worker": 1}, {"device_ids": [2]}, "forbidden-device"),
         ({}, {"num_workers": 1}, "conflicting-settings"),
-        ({}, {"gpu_memory": "20GiB", "check": "off"}, "low-memory"),
+        ({}, {"gpu_memory": "15GiB", "memory_wait_s": 0, "check": "off"}, "low-memory"),
     ],
 )
 def test_an_algorithm_in_a_function_trial_neither_strays_nor_waits_for_ever(tmp_path, outer, inner, code):

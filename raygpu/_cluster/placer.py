@@ -139,6 +139,8 @@ class Placer:
     def _collect(self) -> None:
         futures = self.futures()
         placed = set(ray.wait(futures, num_returns=len(futures), timeout=0)[0]) if futures else set()
+        if placed and self._pool.surveying:
+            self._pool.refresh()  # the group may be on a node that has just joined, whose cards are yet unknown
         for request, groups in self._pending.items() if placed else ():
             self._ready[request] += [each for each in groups if each.future in placed]
             groups[:] = [each for each in groups if each.future not in placed]

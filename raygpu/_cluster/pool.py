@@ -72,7 +72,7 @@ class Pool:
         self._unverified: list[Pin] = [each for each in given if each != "idle"]
         here = ray.get_runtime_context().get_node_id()
         own_mask = private.started_here() and bool(os.environ.get(MASK))
-        self._surveying = bool(given or spec.gpu_memory or spec.accelerator_type or own_mask)
+        self.surveying = bool(given or spec.gpu_memory or spec.accelerator_type or own_mask)
         self.refresh()
         for each in self.surveys.values():
             pins.verify_mask(each)
@@ -115,7 +115,7 @@ class Pool:
                 n["NodeID"]: node_names(n["NodeID"], n["NodeManagerAddress"], n["NodeManagerHostname"]) for n in alive
             }
             self.surveys = {node_id: each for node_id, each in self.surveys.items() if node_id in self._nodes}
-        if self._surveying:
+        if self.surveying:
             self._survey(self.gpu_nodes)
 
     def _survey(self, node_ids: Collection[str]) -> None:
@@ -133,7 +133,7 @@ class Pool:
         if pin is not None:
             self.pins.append(pin)
         self._model = model or self._model
-        self._surveying, self._fence = True, None
+        self.surveying, self._fence = True, None
         self.refresh()
 
     def narrowed(self, pin: Pin) -> Pool:
