@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -25,17 +26,38 @@ settings.load_profile("seeded")
 
 _ADOPT_ORPHANS = 36  # PR_SET_CHILD_SUBREAPER
 _HOME = Path(tempfile.mkdtemp(prefix="rg", dir="/tmp"))  # short, as Ray's sockets go under it
+_WARM_START = Path(__file__).parent / "warm_start"
+_servers = []
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 testbed.seal(_HOME)
 os.environ.update(RAY_DEDUP_LOGS="0", RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.5")
 os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])  # for `raygpu` and `ray`
-os.environ["PYTHONPATH"] = str(Path(__file__).parent / "lazy_gc")
+os.environ["PYTHONPATH"] = str(_WARM_START)
 _SIMULATOR = testbed.Simulator(_HOME)
 ctypes.CDLL(None).prctl(_ADOPT_ORPHANS, 1, 0, 0, 0)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cold", action="store_true", help="let each Ray worker import Ray and torch itself")
+
+
+def pytest_collection_finish(session):
+    if session.config.option.cold or not any(item.get_closest_marker("ray") for item in session.items):
+        return
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(address := str(_HOME / "warm"))
+        listener.listen(100)
+        command = [sys.executable, _WARM_START / "server.py", str(listener.fileno())]
+        variables = {**os.environ, "OMP_NUM_THREADS": "1"}  # as Ray sets it before a worker imports torch
+        _servers.append(subprocess.Popen(command, env=variables, stdin=subprocess.PIPE, pass_fds=[listener.fileno()]))
+    os.environ["WARM_START"] = address
+
+
 def pytest_unconfigure():
+    for server in _servers:
+        server.kill()
+        server.communicate()
     shutil.rmtree(_HOME, ignore_errors=True)
 
 
@@ -61,7 +83,8 @@ def _end(processes):
 @pytest.fixture(scope="module", autouse=True)
 def _no_process_is_left():
     yield
-    assert not _end(psutil.Process().children(recursive=True))
+    servers = {each.pid for each in _servers}
+    assert not _end([each for each in psutil.Process().children(recursive=True) if each.pid not in servers])
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,7 @@ import ray.train
 from ray import tune
 from ray.cluster_utils import Cluster
 from testbed import A100, ROOT
-from workloads import compute, note, notes, nothing_is_reserved, train_loop, trial, until
+from workloads import compute, note, notes, nothing_is_reserved, side_by_side, train_loop, trial, until
 
 import raygpu
 from raygpu import GpuRequestError, GpuTrainer, RayGpuWarning, gpu_tuner
@@ -46,7 +46,7 @@ def grow(sim):
     return add
 
 
-def sweep(resources=None, count=1, trainable=trial, **config):
+def sweep(resources=None, count=1, trainable=trial, /, **config):
     options = {"tune_config": tune.TuneConfig(num_samples=count), "param_space": config}
     tuner = gpu_tuner(
         trainable, resources=resources, run_config=tune.RunConfig(storage_path=os.getcwd(), verbose=0), **options
@@ -68,11 +68,11 @@ def test_ids_resolve_on_each_node_and_a_bad_node_is_avoided(sim, grow, python, s
     first = grow(3, "first", mask="2,1", labels={"zone": "a"})
     second = grow([{}, {}, A100], "second", labels={"zone": "b"})
 
-    sweep({"device_ids": [2]}, 2)
+    sweep({"device_ids": [2]}, 2, **side_by_side(2))
     assert places(sim) == {("first", 2), ("second", 2)}
 
     sim.reset()
-    sweep({"device_ids": {first.node_id: [1], second.node_id: "0"}}, 2)
+    sweep({"device_ids": {first.node_id: [1], second.node_id: "0"}}, 2, **side_by_side(2))
     assert places(sim) == {("first", 1), ("second", 0)}
     with pytest.raises(GpuRequestError, match=r"(?s)unknown-device.*GPU 0 exists, but only GPU 2.*was granted"):
         sweep({"device_ids": {first.node_id: [0]}})

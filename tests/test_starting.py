@@ -6,7 +6,7 @@ import pytest
 import ray
 from ray import tune
 from testbed import A100, NODE
-from workloads import compute, note, notes, trial
+from workloads import note, notes, side_by_side, trial
 
 import raygpu
 from raygpu import GpuRequestError, GpuTrainer, RayGpuError, RayGpuWarning, gpu_tuner
@@ -16,9 +16,10 @@ pytestmark = pytest.mark.ray
 MASK = "CUDA_VISIBLE_DEVICES"
 
 
-def sweep(resources=None, count=1, trainable=trial):
+def sweep(resources=None, count=1, trainable=trial, at_once=1):
     config = tune.RunConfig(storage_path=os.getcwd(), verbose=0)
-    tuner = gpu_tuner(trainable, resources=resources, tune_config=tune.TuneConfig(num_samples=count), run_config=config)
+    options = {"tune_config": tune.TuneConfig(num_samples=count), "param_space": side_by_side(at_once)}
+    tuner = gpu_tuner(trainable, resources=resources, run_config=config, **options)
     results = tuner.fit()
     assert not results.errors
     return results
@@ -28,7 +29,7 @@ def test_ids_mean_what_nvidia_smi_shows_among_mixed_models_and_a_notebook_can_pi
     sim.machine([{}, {}, {}, A100])  # CUDA by itself would call the last card 0
     with monkeypatch.context() as patch:
         patch.setattr("raygpu._cluster.steering.steer", None)  # a cluster of just these cards needs no steering
-        sweep({"device_ids": [2, 3]}, 2)
+        sweep({"device_ids": [2, 3]}, 2, at_once=2)
     assert ray.cluster_resources()["GPU"] == 2
     assert sim.cards() == {2, 3}
     with pytest.raises(GpuRequestError, match=r"(?s)unknown-device.*ray\.shutdown\(\)"):
@@ -77,7 +78,7 @@ def test_ray_client_is_refused_by_name(sim):
 def test_a_mask_whose_meaning_is_plain_is_put_right(sim, said):
     os.environ[MASK] = "1-2"  # one card to Ray and to CUDA
     raygpu.init(**NODE)
-    sweep(None, 2)
+    sweep(None, 2, at_once=2)
     assert sim.cards() == {1, 2}
     assert "taking it as '1,2'" in said()[0]
     ray.shutdown()
@@ -139,7 +140,7 @@ def test_an_idle_cluster_claims_its_cards_until_it_is_shut_down(sim):
 
     sim.machine([{"foreign": [{"pid": 4242, "mib": 900}]}, {}, {}, {}])
     raygpu.init(device_ids="idle", num_gpus=2, **NODE)
-    sweep(None, 2, lambda _: {"sum": compute().sum().item()})
+    sweep(None, 2, at_once=2)
     assert sim.cards() == {1, 2}
     other_job = idle.Claims()
     assert [card.index for card in other_job.take(nvml.inventory().cards)[0]] == [3]

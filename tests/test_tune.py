@@ -14,7 +14,7 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler, HyperBandScheduler, PopulationBasedTraining
 from ray.tune.search.optuna import OptunaSearch
 from testbed import DEAD, MIB
-from workloads import compute, hold, note, notes, nothing_is_reserved, trial, until
+from workloads import compute, hold, note, notes, nothing_is_reserved, side_by_side, trial, until
 
 import raygpu
 from raygpu import GpuCheckError, GpuReport, GpuRequestError, RayGpuError, RayGpuWarning, gpu_tuner
@@ -76,7 +76,7 @@ class Events(tune.Callback):
 
 @pytest.mark.smoke
 def test_a_sweep_runs_on_the_pinned_cards_and_a_users_bug_is_rays_to_handle(sim, said):
-    sweep = tuner({"device_ids": [2, 3]}, 4, config={"bug": 1, "mib": 512})
+    sweep = tuner({"device_ids": [2, 3]}, 4, config={"bug": 1, "mib": 512, **side_by_side(2)})
     results = sweep.fit()
     assert isinstance(sweep, tune.Tuner)
     assert isinstance(results, tune.ResultGrid)
@@ -227,7 +227,7 @@ def test_schedulers_and_searchers_hear_nothing_of_a_healed_fault(sim, tuning):
 
 def test_a_dead_card_and_flaky_starts_cost_no_trial_and_rerun_no_bug(sim):
     sim.machine([{}, DEAD, {}, {"init": {"error": 100, "every": 3}}])
-    results = tuner({"device_ids": [1, 2, 3]}, 8, config={"bug": 5}).fit()
+    results = tuner({"device_ids": [1, 2, 3]}, 8, config={"bug": 5, **side_by_side(2)}).fit()
     assert started() == list(range(8))
     assert (results.num_terminated, results.num_errors) == (7, 1)
     assert sim.cards() == {2, 3}
@@ -361,7 +361,7 @@ def test_auto_packs_trials_by_memory_and_a_greedy_one_fails_alone(sim):
 def test_idle_passes_over_cards_that_others_compute_on(sim, said):
     busy = {"foreign": [{"pid": 4242, "mib": 300}]}
     sim.machine([busy, {}, busy, {}])
-    tuner({"device_ids": "idle"}, 2).fit()
+    tuner({"device_ids": "idle"}, 2, config=side_by_side(2)).fit()
     assert sim.cards() == {1, 3}
     assert "GPU 0: in use by pid 4242" in said()[0]
 
@@ -431,6 +431,7 @@ def test_if_unused_error_stops_a_sweep_early():
 
 def test_fallback_moves_a_whole_sweep_to_the_cpu(sim):
     sim.machine(torch_build="cpu")
+    ray.init(runtime_env={"env_vars": {"WARM_START": ""}})  # the build is chosen when a worker imports torch
     with pytest.warns(RayGpuWarning, match="cpu-only-torch"):
         results = tuner({"fallback": "cpu", "device_ids": [0]}, 2, lambda _: {"device": raygpu.get_device().type}).fit()
     assert [each.metrics["device"] for each in results] == ["cpu", "cpu"]

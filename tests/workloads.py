@@ -2,6 +2,7 @@
 
 import os
 import time
+import uuid
 from pathlib import Path
 
 
@@ -29,9 +30,17 @@ def until(condition, timeout_s=120):
     return result
 
 
+def side_by_side(count):
+    """The config under which a sweep's first trials wait for each other, and so cannot take one card in turn."""
+    return {"meet": os.path.abspath(f"meet-{uuid.uuid4().hex}"), "count": count}
+
+
 def trial(config):
     from ray import tune
 
+    if "meet" in config:
+        note(config["meet"])
+        until(lambda: len(notes(config["meet"])) >= config["count"])
     if "log" in config:
         note(config["log"], config.get("n", "started"))
     if config.get("n", -1) == config.get("bug"):
