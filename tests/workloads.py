@@ -32,7 +32,7 @@ def until(condition, timeout_s=120):
 
 def side_by_side(count):
     """The config under which a sweep's first trials wait for each other, and so cannot take one card in turn."""
-    return {"meet": os.path.abspath(f"meet-{uuid.uuid4().hex}"), "count": count}
+    return {"meet": os.path.abspath(f"meet-{uuid.uuid4().hex}"), "at_once": count}
 
 
 def trial(config):
@@ -40,7 +40,7 @@ def trial(config):
 
     if "meet" in config:
         note(config["meet"])
-        until(lambda: len(notes(config["meet"])) >= config["count"])
+        until(lambda: len(notes(config["meet"])) >= config["at_once"])
     if "log" in config:
         note(config["log"], config.get("n", "started"))
     if config.get("n", -1) == config.get("bug"):

@@ -64,6 +64,7 @@ def main():
     os.environ.update(variables)
     sys.argv[:], sys.path[:] = argv, [*added, os.path.dirname(argv[0]), *path]
     importlib.invalidate_caches()
+    sys.modules["ray"]._private.worker.global_worker.__init__()  # it notes the node's mask, when Ray is imported
     sys.modules["numpy"].random.seed()
     sys.modules["torch"].default_generator.seed()
     runpy.run_path(argv[0], run_name="__main__")
