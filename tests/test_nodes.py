@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -159,6 +160,30 @@ def test_a_cluster_that_has_yet_to_get_a_card_still_verifies_pins_and_packs_by_m
         grow(1, "small")
         packing.pool.refresh()
         assert packing.pool.card_count() == 2
+
+
+def test_an_elastic_run_that_grows_onto_a_new_node_is_checked_and_pinned_there(sim, grow):
+    grow(2, "first")
+    log = os.path.abspath("log")
+
+    def loop():
+        kept = compute()
+        note(log, size := ray.train.get_context().get_world_size())
+        while size == 1:
+            ray.train.report({"sum": kept.sum().item()})
+            time.sleep(0.2)
+
+    scaling = ray.train.ScalingConfig(num_workers=(1, 4), elastic_resize_monitor_interval_s=1)
+    storage = ray.train.RunConfig(storage_path=os.getcwd())
+    trainer = GpuTrainer(loop, resources={"device_ids": [1]}, scaling_config=scaling, run_config=storage)
+    with ThreadPoolExecutor() as threads:
+        fitting = threads.submit(trainer.fit)
+        until(lambda: notes(log) or fitting.done())
+        grow(2, "second")
+        fitting.result()
+    assert notes(log) == ["1", "2", "2"]
+    assert [each.worker for each in trainer.gpu_report.attempts] == ["worker 1 of 1", "worker 1 of 2", "worker 2 of 2"]
+    assert places(sim) == {("first", 1), ("second", 1)}
 
 
 def test_two_nodes_that_advertise_one_card_draw_a_warning(grow):

@@ -4,6 +4,7 @@ import signal
 import threading
 
 import numpy as np
+import psutil
 import pytest
 import ray
 import torch
@@ -263,6 +264,26 @@ def test_remote_learners_heal_a_failed_start_on_the_pinned_cards(sim):
     used = [each.cards[0].used for each in algorithm.gpu_report.attempts if each.started]
     assert used == ["yes", "yes"]
     assert [f.code for each in algorithm.gpu_report.attempts for f in each.findings][:1] == ["no-device"]
+    nothing_is_reserved()
+
+
+def test_a_remote_learner_that_even_its_watchdog_cannot_end_is_given_up(sim):
+    sim.machine(init={"hang_s": 600})
+    threading.Thread(target=lambda: os.kill(until(lambda: sim.events("hang"))[0]["pid"], signal.SIGSTOP)).start()
+    fault("check-timeout", ppo(), {"num_workers": 1, "check_timeout_s": 2, "max_retries": 0})
+    until(lambda: not psutil.pid_exists(sim.events("hang")[0]["pid"]))
+    nothing_is_reserved()
+
+
+def test_an_algorithm_that_a_trial_never_stops_leaves_its_card_to_the_next_trial(sim):
+    def experiment(_):
+        ray.kept = GpuAlgorithm(ppo(), {"num_workers": 1, "device_ids": [2], "wait_timeout_s": 60})
+        return {"built": True}
+
+    config = tune.TuneConfig(num_samples=2, max_concurrent_trials=1)
+    tuner = gpu_tuner(experiment, resources={"gpus_per_worker": 0}, tune_config=config)
+    assert tuner.fit().num_terminated == 2
+    assert [each["gpu"] for each in sim.events("context")] == [2, 2]
     nothing_is_reserved()
 
 

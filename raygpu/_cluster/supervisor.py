@@ -250,7 +250,7 @@ class Supervisor:
             text += f", but this run may use only {pool.description()}"
         if fit.misfit(request, nodes):
             return f"{text}. " + ("The autoscaler has to add a node." if pool.can_grow() else "A node has left.")
-        return f"{text}. Other work holds the rest."
+        return f"{text}. " + ("It is being placed." if self.placer.is_steering else "Other work holds the rest.")
 
     def close(self) -> None:
         self.placer.close()
