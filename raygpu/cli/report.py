@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -30,24 +31,31 @@ def report(run_folder: str, html: str | None) -> None:
     from raygpu.cli import timeline
     from raygpu.report import FILE_NAME, GpuReport
 
-    path = run_folder if "://" in run_folder else os.path.expanduser(run_folder)
+    path, mark, options = run_folder.partition("?") if "://" in run_folder else (os.path.expanduser(run_folder), "", "")
+    title = _without_credentials(path if "://" in path else run_folder)
     if not (os.path.isfile(path) or path.endswith(FILE_NAME)):
         path = posixpath.join(path, FILE_NAME)
+    shown = _without_credentials(path)
     try:
-        record = GpuReport.parse(_read(path))
+        record = GpuReport.parse(_read(path + mark + options))
     except FileNotFoundError:
-        raise click.ClickException(f"there is no {path!r}. Give the run's folder, STORAGE_PATH/NAME.") from None
+        raise click.ClickException(f"there is no {shown!r}. Give the run's folder, STORAGE_PATH/NAME.") from None
     except (OSError, ValueError) as error:
-        raise click.ClickException(f"cannot read {path!r}: {error}") from None
+        raise click.ClickException(f"cannot read {shown!r}: {error}") from None
     if html is None:
         _show(record)
         return
     try:
         if os.path.exists(html) and os.path.exists(path) and os.path.samefile(html, path):
             raise click.ClickException(f"{html!r} is the report itself; choose another name for the page.")
-        Path(html).write_text(timeline.page(record, run_folder), encoding="utf-8", errors="replace")
+        Path(html).write_text(timeline.page(record, title), encoding="utf-8", errors="replace")
     except OSError as error:
         raise click.ClickException(f"cannot write {html!r}: {error.strerror}") from None
+
+
+def _without_credentials(path: str) -> str:
+    """A URI may hold a key, as in s3://id:key@bucket, and a page gets passed around."""
+    return re.sub(r"^(\w+://)[^/@:]*:[^/@]*@", r"\1", path)
 
 
 def _read(path: str) -> bytes:
