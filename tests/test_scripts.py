@@ -109,7 +109,8 @@ def test_rays_train_example_runs_unchanged_and_a_flag_overrides_its_use_gpu(sim,
 def test_rays_tune_example_runs_both_ways(sim, cluster, python):
     module = "ray.tune.examples.custom_func_checkpointing"
     done = python("-m", "raygpu", "run", "--device-ids", "2,3", "-m", module, "--smoke-test")
-    assert sim.cards() == {2, 3}
+    assert len(sim.events("context")) == 5
+    assert sim.cards() <= {2, 3}  # its trials are so short that one card may serve them all
     assert done.stderr.count("[gpu-unused]") == 1  # it is a toy, which computes nothing
     sim.reset()
     Path("example.py").write_text(swapped(module))
