@@ -10,7 +10,6 @@ from raygpu import Finding, GpuReport, GpuSpec
 from raygpu._cluster.journal import Journal
 from raygpu._devices.sizes import GIB
 from raygpu.cli import command
-from raygpu.cli.report import _without_credentials
 from raygpu.report import FILE_NAME, Attempt, CardUse, RunRecord
 
 STORED = Path(__file__).parent / "data" / "report-format-1.json"
@@ -62,7 +61,8 @@ def test_the_table_has_a_row_for_each_attempt_also_from_a_uri(tmp_path):
 def test_a_uris_options_are_no_part_of_its_path_and_its_key_is_not_shown(tmp_path):
     (tmp_path / FILE_NAME).write_text(report(attempt(1)).model_dump_json())
     assert "trial 1" in show(f"{tmp_path.as_uri()}?use_mmap=true")
-    assert _without_credentials("s3://id:key@bucket/run@1") == "s3://bucket/run@1"
+    refusal = show("bogus://id:SEC/RET@bucket/my run", status=1)
+    assert ("bucket/my run" in refusal, "SEC" in refusal) == (True, False)
 
 
 def test_the_page_has_a_lane_for_each_card_and_a_bar_for_each_attempt(tmp_path):

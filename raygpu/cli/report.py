@@ -41,7 +41,7 @@ def report(run_folder: str, html: str | None) -> None:
     except FileNotFoundError:
         raise click.ClickException(f"there is no {shown!r}. Give the run's folder, STORAGE_PATH/NAME.") from None
     except (OSError, ValueError) as error:
-        raise click.ClickException(f"cannot read {shown!r}: {error}") from None
+        raise click.ClickException(f"cannot read {shown!r}: {_without_credentials(str(error))}") from None
     if html is None:
         _show(record)
         return
@@ -53,9 +53,9 @@ def report(run_folder: str, html: str | None) -> None:
         raise click.ClickException(f"cannot write {html!r}: {error.strerror}") from None
 
 
-def _without_credentials(path: str) -> str:
+def _without_credentials(text: str) -> str:
     """A URI may hold a key, as in s3://id:key@bucket, and a page gets passed around."""
-    return re.sub(r"^(\w+://)[^/@:]*:[^/@]*@", r"\1", path)
+    return re.sub(r"(\w+://)[^/@:]*:[^@]*@", r"\1", text)
 
 
 def _read(path: str) -> bytes:
