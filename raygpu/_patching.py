@@ -28,6 +28,7 @@ Patch = Callable[..., Any]
 """Takes Ray's own function, and then the arguments of the call."""
 
 _ALGORITHM = "ray.rllib.algorithms.algorithm"
+_FOR_INNER_RUNS = "check if_unused max_retries check_timeout_s memory_wait_s wait_timeout_s".split()
 _NODE_ID = re.compile("[0-9a-fA-F]{56}")
 
 
@@ -35,7 +36,8 @@ def install(values: Mapping[str, Any], *, train_in_tune: bool = False) -> None:
     """`values` are the spec fields that override the script's."""
     from wrapt import register_post_import_hook
 
-    flags.values, flags.installed, flags.in_gpu_trial = dict(values), True, _in_gpu_trial
+    flags.values, flags.installed = dict(values), True
+    flags.in_gpu_trial = functools.partial(_in_gpu_trial, {n: values[n] for n in _FOR_INNER_RUNS if n in values})
     if train_in_tune:
         flags.in_trial = functools.partial(_in_trial, flags.values)
     _narrow(GpuSpec(**values))
@@ -50,8 +52,8 @@ def _in_trial(values: dict[str, Any]) -> None:
             patch(import_module(module))
 
 
-def _in_gpu_trial() -> None:
-    flags.installed = True
+def _in_gpu_trial(values: dict[str, Any]) -> None:
+    flags.values, flags.installed = values, True
     try:
         from wrapt import register_post_import_hook
     except ImportError:  # a worker need not have raygpu's dependencies, and RLlib is too slow to import on spec

@@ -154,6 +154,16 @@ def test_under_tune_an_unchanged_rllib_script_gets_the_gpu_unless_it_says_zero(s
     assert sim.cards() == {1}
 
 
+def test_a_remote_learner_in_a_trial_does_not_wait_for_the_trials_own_card(cluster, run):
+    source = """
+        from ray import tune
+        from ray.rllib.algorithms.ppo import PPOConfig
+        config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0).learners(num_learners=1)
+        tune.run(lambda _: config.build_algo(), verbose=0)
+    """
+    assert "[conflicting-settings]" in run(source, "--gpus-per-worker", "4", status=3).stderr
+
+
 def test_a_fault_prints_no_traceback_and_exits_with_3(cluster, run):
     source = """
         from ray.train.torch import TorchTrainer

@@ -17,7 +17,7 @@ from raygpu._check.examine import Examination
 from raygpu._check.order import Seat
 from raygpu._cluster.fit import Request
 from raygpu._cluster.run import Run
-from raygpu._cluster.settings import conflict, with_accelerator
+from raygpu._cluster.settings import conflict, flags, with_accelerator
 from raygpu._cluster.supervisor import Supervisor
 from raygpu._devices.machine import Machine
 from raygpu._devices.mask import MASK
@@ -69,9 +69,11 @@ class OwnCrew(Crew):
         )
         outer = ray.util.get_current_placement_group()
         has_room = outer is not None and any(each.get("GPU") for each in outer.bundle_specs[1:])
-        if not has_room and worker.current and worker.current.order.by_default:
+        # Under `raygpu run` the script did not ask for both GPUs, and its trials may hold every card.
+        trial = worker.current
+        if not has_room and trial and (trial.order.by_default or (flags.installed and outer and trial.seats)):
             raise conflict(
-                f"the {role} needs a GPU of its own, inside a trial that raygpu gave one by default.",
+                f"the {role} needs a GPU of its own, inside a trial that raygpu gave one already.",
                 "give the algorithm itself to gpu_tuner, or give the tuner resources={'gpus_per_worker': 0}.",
             )
         group = None if has_room else self._supervisor.obtain(request)  # a trial may have reserved them already
