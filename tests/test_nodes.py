@@ -162,6 +162,28 @@ def test_a_cluster_that_has_yet_to_get_a_card_still_verifies_pins_and_packs_by_m
         assert packing.pool.card_count() == 2
 
 
+def test_queued_pinned_work_asks_for_nodes_until_one_comes_that_it_cannot_use(grow, monkeypatch):
+    monkeypatch.setenv("RAY_NODE_TYPE_NAME", "group")
+    grow(2)
+
+    def demand():
+        placer.poll()
+        return sum(group["state"] == "PENDING" for group in ray.util.placement_group_table().values())
+
+    with Run(Settings({"device_ids": [1]})) as run:
+        run.connect()
+        supervisor, one = Supervisor(run.terms, run.journal), Request([{"GPU": 1}])
+        placer = supervisor.placer
+        supervisor.obtain(one)
+        placer.ask(one)
+        placer.ask(one)
+        until(lambda: demand() == 2)
+        grow(1, "small")
+        until(lambda: demand() == 0 and run.pool.fence().shut)
+        assert supervisor.obtain(one, 1) is None
+        assert demand() == 0
+
+
 def test_an_elastic_run_that_grows_onto_a_new_node_is_checked_and_pinned_there(sim, grow):
     grow(2, "first")
     log = os.path.abspath("log")

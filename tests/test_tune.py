@@ -437,6 +437,22 @@ def test_fallback_moves_a_whole_sweep_to_the_cpu(sim):
     assert [each.metrics["device"] for each in results] == ["cpu", "cpu"]
 
 
+def test_fallback_tries_the_spare_card_while_larger_trials_are_queued(sim):
+    sim.machine([{"capability": "7.0"}] * 4)
+    sweep = tuner({"fallback": "cpu", "gpus_per_worker": 3}, 2, lambda _: {"device": raygpu.get_device().type})
+    with pytest.warns(RayGpuWarning, match="unsupported-gpu"):
+        assert [each.metrics["device"] for each in sweep.fit()] == ["cpu", "cpu"]
+    assert sim.cards() == {0, 1, 2, 3}
+
+
+def test_a_trial_that_was_queued_may_take_an_idle_card_that_is_claimed_later(sim):
+    sim.machine([{"kernel": "ecc"}, {"kernel": "ecc"}, {}, {}])
+    sweep = tuner({"device_ids": "idle"}, 2)
+    assert sweep.fit().num_terminated == 2
+    assert codes(sweep.gpu_report) == ["device-fault"] * 2
+    assert sim.cards("compute") == {2}
+
+
 def test_the_report_goes_to_the_runs_own_file_system(tmp_path):
     filesystem = pyarrow.fs.SubTreeFileSystem(str(tmp_path), pyarrow.fs.LocalFileSystem())
     tuner(config={"mib": 64}, storage_path="bucket", storage_filesystem=filesystem).fit()

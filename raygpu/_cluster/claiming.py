@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from raygpu._cluster.fit import Node, Request
 from raygpu._cluster.pool import Pool
 from raygpu._cluster.recovery import CardKey
 from raygpu._cluster.shipping import shipped
+from raygpu._cluster.survey import wait_for
 from raygpu._devices.idle import Claims
 from raygpu._devices.nvml import Card
 
@@ -57,8 +58,13 @@ def claim_idle(
         if missing <= 0 or wanted <= 0:
             continue
         cards = _free_in_ray_first(pool, node_id, offered[node_id], free.get(node_id, {}).get("GPU", 0))
-        holder, taken, reasons = _claim_on(node_id, cards, int(wanted), [os.getpid()] if node_id == here else [])
-        claimed.holders.append(holder)
+        claimed.holders.append(holder := _holder_on(node_id))
+        future = holder.take.remote(cards, int(wanted), [os.getpid()] if node_id == here else [])
+        wait_for({node_id: future}, pool.patience_s)
+        try:
+            taken, reasons = ray.get(future, timeout=0)
+        except (ray.exceptions.GetTimeoutError, ray.exceptions.RayActorError):
+            taken, reasons = [], ["the node has left, or its driver hangs"]
         claimed.passed_over += [each for each in reasons if each not in claimed.passed_over]
         claimed.ids[node_id] = (*claimed.ids.get(node_id, ()), *(card.id for card in taken))
         have[node_id] += len(taken)
@@ -96,10 +102,8 @@ def _free_in_ray_first(pool: Pool, node_id: str, cards: Mapping[str, Card], free
     return [cards[ray_id] for ray_id in sorted(cards, key=lambda each: each not in unreserved)]
 
 
-def _claim_on(
-    node_id: str, cards: Sequence[Card], most: int, own_pids: Sequence[int]
-) -> tuple[Any, list[Card], list[str]]:
-    """Returns the actor whose life holds the claims, and what `Claims.take` does."""
+def _holder_on(node_id: str) -> Any:
+    """An actor with `Claims.take`, whose life holds the claims."""
     new_claims = shipped(Claims)
 
     class RayGpuClaims:
@@ -107,5 +111,4 @@ def _claim_on(
             self.claims = new_claims()
             return self.claims.take(*args)
 
-    actor: Any = ray.remote(RayGpuClaims).options(**on_node(node_id)).remote()
-    return actor, *ray.get(actor.take.remote(cards, most, own_pids))
+    return ray.remote(RayGpuClaims).options(**on_node(node_id)).remote()

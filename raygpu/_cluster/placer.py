@@ -54,6 +54,8 @@ class Placer:
         self._flags: list[PlacementGroup] = []
         self._demand: list[PlacementGroup] = []
         self._demanded_beyond: list[str] | None = None
+        self._first_nodes: list[str] = []
+        self._in_vain = False
 
     @property
     def in_use(self) -> bool:
@@ -206,7 +208,11 @@ class Placer:
             self._flags.append(placement_group([{private.HEAD_RESOURCE: _FLAG}]))
         if self._demanded_beyond is None:
             self._demanded_beyond = known = self._pool.gpu_nodes
-            count = self._wanted[request] - len(self._ready[request]) if self._pool.can_grow() else 0
+            self._first_nodes = self._first_nodes or known
+            # Nodes cost money, so ask for no more once one has come that the run cannot use.
+            self._in_vain |= any(each in self._fence.shut for each in known if each not in self._first_nodes)
+            missing = self._wanted[request] - len(self._ready[request])
+            count = missing if not self._in_vain and self._pool.can_grow() else 0
             self._demand = [steering.make_group(request, frozenset(known), self._pool.nodes()) for _ in range(count)]
 
     def _lower_signals(self) -> None:

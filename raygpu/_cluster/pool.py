@@ -118,9 +118,14 @@ class Pool:
         if self.surveying:
             self._survey(self.gpu_nodes)
 
+    @property
+    def patience_s(self) -> float:
+        """How long a node gets to look at its cards."""
+        return max(self._spec.check_timeout_s, _LEAST_SURVEY_S)
+
     def _survey(self, node_ids: Collection[str]) -> None:
         new = {each: self._count(each) for each in node_ids if each not in self.surveys and each not in self._silent}
-        for node_id, result in survey(new, max(self._spec.check_timeout_s, _LEAST_SURVEY_S)).items() if new else ():
+        for node_id, result in survey(new, self.patience_s).items() if new else ():
             self._fence = None
             if result:
                 self.surveys[node_id] = result
@@ -145,8 +150,8 @@ class Pool:
 
     @property
     def allow_lists(self) -> tuple[Pin, ...]:
-        """All that a worker's card must be on."""
-        return (*self.pins, dict(self.claimed.ids)) if self.claimed and self.claimed.ids else tuple(self.pins)
+        """All that a worker's card must be on. The claims are not copied, so a queued worker sees later ones."""
+        return (*self.pins, self.claimed.ids) if self.claimed and self.claimed.ids else tuple(self.pins)
 
     def unclaimed(self, node_id: str) -> dict[str, Card]:
         """By Ray's id, the cards that would be usable if they were claimed."""
@@ -242,8 +247,8 @@ class Pool:
 
     def can_grow(self) -> bool:
         """Whether an autoscaler may add cards that the run can use."""
-        names_nodes = any(isinstance(pin, dict) for pin in self.allow_lists) and bool(self.surveys)
-        return not names_nodes and private.can_grow()
+        by_name = any(isinstance(pin, dict) or all(isinstance(each, str) for each in pin) for pin in self.allow_lists)
+        return not (by_name and self.surveys) and private.can_grow()
 
     def admit(self, request: Request) -> None:
         """Raise if a request can never fit, with the root cause first. A cluster that can grow is not refused."""

@@ -215,7 +215,7 @@ class Supervisor:
                 return None
             time.sleep(_POLL_S)
             self.placer.poll()
-            self.mind_the_wait(self.placer.unmet())
+            self.mind_the_wait([request] if request in self.placer.unmet() else [])
         self.mind_the_wait([])
         return self.placer.take(request)
 
@@ -226,8 +226,6 @@ class Supervisor:
             self._waiting_since = None
             return
         self.terms.pool.verify_pins()
-        if self.terms.pool.causes:
-            self.terms.pool.admit(unmet[0])
         if self._waiting_since is None:
             self._waiting_since, self._next_notice = now, now + _FIRST_NOTICE_S
         waited, limit = now - self._waiting_since, self.terms.spec.wait_timeout_s

@@ -37,13 +37,14 @@ def look(gpu_count: int) -> Survey:
 
 def survey(gpu_counts: Mapping[str, int], timeout_s: float) -> dict[str, Survey | None]:
     """Look at these nodes, side by side. A node that dies or does not answer gives None."""
-    _wait({node_id: call_on(node_id, bool) for node_id in gpu_counts}, math.inf)  # a runtime_env can take minutes
+    wait_for({node_id: call_on(node_id, bool) for node_id in gpu_counts}, math.inf)  # a runtime_env can take minutes
     futures = {node_id: call_on(node_id, look, count) for node_id, count in gpu_counts.items()}
-    _wait(futures, timeout_s)
+    wait_for(futures, timeout_s)
     return {node_id: _result(future) for node_id, future in futures.items()}
 
 
-def _wait(futures: Mapping[str, Any], timeout_s: float) -> None:
+def wait_for(futures: Mapping[str, Any], timeout_s: float) -> None:
+    """Wait, aloud, for each node's future, or for the node to leave."""
     start, notices = time.monotonic(), 1
     while futures and (waited := time.monotonic() - start) < timeout_s:
         late = ray.wait(list(futures.values()), num_returns=len(futures), timeout=1)[1]

@@ -215,6 +215,8 @@ class Controller(TuneController):
     def _watch(self) -> None:
         supervisor, placer = self._supervisor, self._supervisor.placer
         placer.poll()
+        for request in placer.unmet():  # a card that is now avoided may have left no room for a larger trial
+            self._run.admit(request)
         supervisor.mind_the_wait([] if placer.in_use else placer.unmet())
         # With no actor there is no news, and the first ones must not wait for the mailbox's own process to start.
         if time.monotonic() < self._next_pump or not self._actor_manager.num_live_actors:
