@@ -1,7 +1,10 @@
+import os
 import time
+from pathlib import Path
 
 import pynvml
 import pytest
+import torch
 from testbed import A100
 
 import raygpu
@@ -63,6 +66,13 @@ def test_a_desktop_is_idle_and_hidden_use_is_not():
     assert idle.why_busy(card(2, holders=(Holder(7, command="gnome-shell"),))) is None
     assert "pid 7 (python)" in idle.why_busy(card(1, holders=(Holder(7, command="python"),)))
     assert "does not list" in idle.why_busy(card(8))
+
+
+def test_a_simulated_context_does_not_pass_to_the_next_process_with_its_pid(sim):
+    torch.zeros(1, device="cuda")
+    own = Path(os.environ["GPUSIM_STATE"], f"head.0.{os.getpid()}")
+    own.with_suffix(f".{os.getppid()}").write_text(own.read_text())
+    assert [each.pid for each in nvml.inventory().cards[0].holders] == [os.getpid()]
 
 
 def test_two_jobs_claim_different_cards(sim):

@@ -132,14 +132,17 @@ static double age(int fd) {
     return fstat(fd, &s) ? 0 : now() - s.st_mtim.tv_sec - s.st_mtim.tv_nsec / 1e9;
 }
 
-static int alive(unsigned pid) {
+/* Pids come round again, so a process is known by its start, in clock ticks since boot, too. */
+static int alive(unsigned pid, unsigned long long started) {
     char line[512] = "";
     snprintf(line, sizeof line, "/proc/%u/stat", pid);
     FILE *f = fopen(line, "re");
     if (!f) return 0;
     char *end = fgets(line, sizeof line, f) ? strrchr(line, ')') : NULL;
     fclose(f);
-    return end && end[2] != 'Z' && end[2] != 'X';
+    if (!end || end[2] == 'Z' || end[2] == 'X') return 0;
+    for (int field = 2; end && field < 22; field++) end = strchr(end + 1, ' ');
+    return end && strtoull(end, NULL, 10) == started;
 }
 
 static void hold(Usage *u, unsigned pid, unsigned long long bytes) {
@@ -165,11 +168,11 @@ void gpusim_usage(const Machine *m, int index, Usage *u) {
     int n = snprintf(word, sizeof word, "%s.%d.", m->name, index);
     for (struct dirent *e; dir && (e = readdir(dir));) {
         unsigned pid = strncmp(e->d_name, word, n) ? 0 : atoi(e->d_name + n);
-        if (!pid || !alive(pid)) continue;
-        char line[64] = "", *rest;  /* "BYTES TIME_OF_LAST_KERNEL" */
+        if (!pid) continue;
+        char line[96] = "", *rest;  /* "START BYTES TIME_OF_LAST_KERNEL" */
         int fd = open_state(m, index, e->d_name + n, O_RDONLY);
-        if (read(fd, line, sizeof line - 1) > 0) {
-            hold(u, pid, strtoull(line, &rest, 10));
+        if (read(fd, line, sizeof line - 1) > 0 && alive(pid, strtoull(line, &rest, 10))) {
+            hold(u, pid, strtoull(rest, &rest, 10));
             u->busy |= now() - strtod(rest, NULL) < 1.5;
         }
         close(fd);
