@@ -175,8 +175,10 @@ def test_queued_pinned_work_asks_for_nodes_until_one_comes_that_it_cannot_use(gr
         supervisor, one = Supervisor(run.terms, run.journal), Request([{"GPU": 1}])
         placer = supervisor.placer
         supervisor.obtain(one)
-        placer.ask(one)
-        placer.ask(one)
+        for count in 1, 2, 3:
+            placer.ask(one)
+            until(lambda count=count: demand() == count)
+        placer.withdraw(one)
         until(lambda: demand() == 2)
         grow(1, "small")
         until(lambda: demand() == 0 and run.pool.fence().shut)

@@ -52,10 +52,10 @@ class Placer:
         self._refreshed = time.monotonic()
         self._next_look = 0.0
         self._flags: list[PlacementGroup] = []
-        self._demand: list[PlacementGroup] = []
+        self._demand: dict[Request, list[PlacementGroup]] = defaultdict(list)
         self._demanded_beyond: list[str] | None = None
         self._first_nodes: list[str] = []
-        self._in_vain = False
+        self._in_vain = self._may_grow = False
 
     @property
     def in_use(self) -> bool:
@@ -113,7 +113,7 @@ class Placer:
         if self._wanted and now - self._refreshed > _REFRESH_S:
             self._pool.refresh()
             self._refreshed = time.monotonic()
-        if self._demand and self._demanded_beyond != self._pool.gpu_nodes:
+        if self._demanded_beyond is not None and self._demanded_beyond != self._pool.gpu_nodes:
             self._lower_signals()  # a new node has come, and is to be steered on like the rest
         if self._fence != self._pool.fence():
             self._drop_unlent()
@@ -170,6 +170,8 @@ class Placer:
                 remove_placement_group(pending.pop().group)
             elif not ready[0].steered or now - ready[0].since > _LINGER_S:
                 remove_placement_group(ready.pop(0).group)
+        while len(self._demand[request]) > max(self._wanted[request] - len(ready), 0):
+            remove_placement_group(self._demand[request].pop())
 
     def _steer_next(self, now: float) -> None:
         if self._steering or now < self._next_look:
@@ -211,12 +213,13 @@ class Placer:
             self._first_nodes = self._first_nodes or known
             # Nodes cost money, so ask for no more once one has come that the run cannot use.
             self._in_vain |= any(each in self._fence.shut for each in known if each not in self._first_nodes)
-            missing = self._wanted[request] - len(self._ready[request])
-            count = missing if not self._in_vain and self._pool.can_grow() else 0
-            self._demand = [steering.make_group(request, frozenset(known), self._pool.nodes()) for _ in range(count)]
+            self._may_grow = not self._in_vain and self._pool.can_grow()
+        demand = self._demand[request]
+        while self._may_grow and len(demand) < self._wanted[request] - len(self._ready[request]):
+            demand.append(steering.make_group(request, frozenset(self._demanded_beyond), self._pool.nodes()))
 
     def _lower_signals(self) -> None:
-        for groups in self._flags, self._demand:
+        for groups in (self._flags, *self._demand.values()):
             while groups:
                 remove_placement_group(groups.pop())
         self._demanded_beyond = None
