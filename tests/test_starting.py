@@ -63,6 +63,14 @@ def test_a_bad_pin_or_mask_is_refused_before_ray_starts(sim, mask, device_ids, c
     assert words in str(caught.value)
 
 
+def test_a_wrapper_knows_localhost_as_init_does(sim):
+    raygpu.init(device_ids={"localhost": [1, 2]}, **NODE)
+    sweep({"device_ids": {"localhost": [2]}})
+    assert sim.cards() == {2}
+    with pytest.raises(GpuRequestError, match=r"(?s)unknown-device.*no node 'elsewhere'"):
+        sweep({"device_ids": {"localhost": [2], "elsewhere": [0]}})
+
+
 def test_a_mask_in_a_runtime_env_is_refused(sim):
     with pytest.raises(GpuRequestError, match="bad-mask"):
         raygpu.init(runtime_env={"env_vars": {MASK: "0"}})

@@ -366,6 +366,13 @@ def test_idle_passes_over_cards_that_others_compute_on(sim, said):
     assert "GPU 0: in use by pid 4242" in said()[0]
 
 
+def test_with_no_idle_card_the_error_names_the_holders_and_says_to_wait(sim):
+    sim.machine([{"foreign": [{"pid": 4242, "mib": 300}]}] * 4)
+    with pytest.raises(GpuRequestError, match=r"(?s)allows none; GPU 0: in use by pid 4242.*Fix: +wait until"):
+        tuner({"device_ids": "idle"}).fit()
+    assert not sim.events("context")
+
+
 def test_idle_passes_over_a_reserved_card_and_replaces_a_faulty_one(sim):
     ray.init()
     _colleague, (reserved,) = hold(1)

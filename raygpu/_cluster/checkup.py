@@ -11,7 +11,7 @@ import ray
 
 from raygpu._check import checkup, diagnosis
 from raygpu._check.checkup import Checkup, Progress
-from raygpu._check.order import Pin, node_names
+from raygpu._check.order import Pin
 from raygpu._check.probe import Build
 from raygpu._cluster import hooks, pins, private, steering
 from raygpu._cluster.shipping import call_on
@@ -27,7 +27,7 @@ def of_cluster(pin: Pin | None, timeout_s: float, progress: Progress) -> tuple[l
     """Each node's checkup, and the findings and notes that concern the whole."""
     hooks.require(private.HOOKS)
     nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
-    names = {i: node_names(i, node["NodeManagerAddress"], node["NodeManagerHostname"]) for i, node in nodes.items()}
+    names = pins.names_of(nodes.values())
     counts = {node_id: int(node["Resources"].get("GPU", 0)) for node_id, node in nodes.items()}
     surveys = {node_id: each for node_id, each in survey(counts, _START_S).items() if each}
     findings: list[Finding] = []

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import ray
 
-from raygpu._check.order import Pin, ids_for_node
+from raygpu._check.order import Pin, ids_for_node, node_names
 from raygpu._cluster import private
 from raygpu._cluster.survey import Survey
 from raygpu._devices.ids import Ids
-from raygpu._devices.machine import context, names
+from raygpu._devices.machine import Machine, context, names
 from raygpu._devices.mask import MASK, bad_mask, is_clean, meaning
 from raygpu._devices.nvml import Card
 from raygpu.errors import Finding, RayGpuError, error_for, listed
@@ -25,6 +26,20 @@ _RESTART = " To use other cards, call ray.shutdown() first: Ray's cards are fixe
 
 def allows(pins: Sequence[Pin], node: Sequence[str], card: Card) -> bool:
     return all(any(names(each, card) for each in ids_for_node(pin, node)) for pin in pins)
+
+
+def names_of(nodes: Iterable[Mapping[str, Any]]) -> dict[str, tuple[str, ...]]:
+    """`Names` for entries of `ray.nodes()`."""
+    return {n["NodeID"]: node_names(n["NodeID"], n["NodeManagerAddress"], n["NodeManagerHostname"]) for n in nodes}
+
+
+def by_node_id(pin: Pin, node_id: str, machine: Machine) -> Pin:
+    """Put this process's node in place of names, such as "localhost", that Ray does not know it by."""
+    if not isinstance(pin, dict):
+        return pin
+    mine = machine.own_names(pin)
+    others = {name: ids for name, ids in pin.items() if not ids_for_node({name: ids}, mine)}
+    return pin if others == pin else {node_id: ids_for_node(pin, mine), **others}
 
 
 def verify(pin: Pin, surveys: Mapping[str, Survey], nodes: Names, earlier: Sequence[Pin] = ()) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from raygpu._check import diagnosis
-from raygpu._check.order import Pin, node_names
+from raygpu._check.order import Pin
 from raygpu._cluster import fit, pins, private, start
 from raygpu._cluster.fit import Node, Request
 from raygpu._cluster.log import say
@@ -80,6 +80,8 @@ class Pool:
             self.pins.append(late)
         elif not own_mask and not self._unverified and pins.driver_is_masked(self._count(here)):
             self._heed_drivers_mask(here)
+        if private.started_here() and here in self.surveys:
+            self._unverified = [pins.by_node_id(each, here, self.surveys[here].machine) for each in self._unverified]
         self._masks = list(self.pins)
         self.pins += self._unverified
         self._fence = None
@@ -111,9 +113,7 @@ class Pool:
             self._nodes = {
                 n["NodeID"]: Node(n["NodeID"], n["NodeManagerHostname"], n["Resources"], n["Labels"]) for n in alive
             }
-            self._names = {
-                n["NodeID"]: node_names(n["NodeID"], n["NodeManagerAddress"], n["NodeManagerHostname"]) for n in alive
-            }
+            self._names = pins.names_of(alive)
             self.surveys = {node_id: each for node_id, each in self.surveys.items() if node_id in self._nodes}
         if self.surveying:
             self._survey(self.gpu_nodes)
@@ -264,7 +264,9 @@ class Pool:
             if not any(self._count(n) and meaning(s.machine.mask) != () for n, s in self.surveys.items()):
                 raise self._no_gpu()
         found = problem.found + (self._narrowed() if request.gpus else "")
-        raise error_for([Finding("insufficient-resources", found, problem.fix)])
+        in_use = request.gpus and self.claimed and self.claimed.passed_over
+        fix = "wait until more cards are idle, or name cards to share." if in_use else problem.fix
+        raise error_for([Finding("insufficient-resources", found, fix)])
 
     def _no_gpu(self) -> RayGpuError:
         findings = [replace(diagnosis.none_in_ray(s.machine), node=s.machine.host) for s in self.surveys.values()]
@@ -279,7 +281,8 @@ class Pool:
         if owned == self.card_count():
             masks = {each.machine.mask for each in self.surveys.values()} - {None}
             return f" Ray was started with {MASK}={masks.pop()}." if len(masks) == 1 else ""
-        limits = [f"device_ids allows {self.description()}"] if self.allow_lists else []
+        allowed = self.description() if self.card_count() else "none"
+        limits = [f"device_ids allows {allowed}"] if self.allow_lists else []
         limits += [f"a card must have {rough_size(self._spec.gpu_memory)}"] if self._spec.gpu_memory else []
         limits += [f"a card must be a {self._model}"] if self._model else []
         limits += self.claimed.passed_over if self.claimed else []
