@@ -113,5 +113,10 @@ def ids_for_node(pin: Pin, node_names: Sequence[str]) -> Ids:
     return next((by_name[name.lower()] for name in node_names if name.lower() in by_name), ())
 
 
+def names_node(name: str, node_names: Sequence[str]) -> bool:
+    """Whether a key of a mapping means the node that goes by `node_names`."""
+    return bool(ids_for_node({name: (0,)}, node_names))
+
+
 def node_names(node_id: str, ip: str, host: str) -> tuple[str, ...]:
     return node_id, ip, host, host.partition(".")[0]

@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 
-from raygpu._check.order import Pin, ids_for_node, node_names
+from raygpu._check.order import Pin, ids_for_node, names_node, node_names
 from raygpu._cluster import private
 from raygpu._cluster.survey import Survey
 from raygpu._devices.ids import Ids
@@ -38,7 +38,7 @@ def by_node_id(pin: Pin, node_id: str, machine: Machine) -> Pin:
     if not isinstance(pin, dict):
         return pin
     mine = machine.own_names(pin)
-    others = {name: ids for name, ids in pin.items() if not ids_for_node({name: ids}, mine)}
+    others = {name: ids for name, ids in pin.items() if not names_node(name, mine)}
     return pin if others == pin else {node_id: ids_for_node(pin, mine), **others}
 
 
@@ -49,7 +49,7 @@ def verify(pin: Pin, surveys: Mapping[str, Survey], nodes: Names, earlier: Seque
     """
     findings = []
     for name, ids in pin.items() if isinstance(pin, dict) else [(None, pin)]:
-        named = [each for each in nodes if name is None or ids_for_node({name: (0,)}, nodes[each])]
+        named = [each for each in nodes if name is None or names_node(name, nodes[each])]
         if not named:
             known = listed([f"{node[2]} ({node[1]}, {node[0][:8]}...)" for node in nodes.values()])
             findings.append(Finding("unknown-device", f"there is no node {name!r}.", f"choose among {known}."))

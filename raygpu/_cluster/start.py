@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from raygpu._check import diagnosis
-from raygpu._check.order import Pin, ids_for_node
+from raygpu._check.order import Pin, ids_for_node, names_node
 from raygpu._cluster import hooks, private
 from raygpu._cluster.log import say
 from raygpu._cluster.settings import ACCELERATOR, conflict, flags, refuse_mask_in
@@ -131,7 +131,7 @@ def _start_cluster(
 def _local_cards(machine: Machine, pin: Pin) -> list[Card]:
     """The cards that an allow-list names on a machine that is to be a cluster by itself."""
     mine = machine.own_names(pin if isinstance(pin, dict) else ())
-    if isinstance(pin, dict) and (others := [name for name in pin if not ids_for_node({name: (0,)}, mine)]):
+    if isinstance(pin, dict) and (others := [name for name in pin if not names_node(name, mine)]):
         raise fault(
             "unknown-device",
             f"device_ids names node {listed(list(map(repr, others)))}, and Ray is starting on {machine.host} alone.",

@@ -125,21 +125,21 @@ def _learner_gpus(
 def _runner_gpus(settings: Settings, config: Any, *, on_cpu: bool) -> float:
     said = config.num_gpus_per_env_runner or None
     gpus: float = settings.settle("gpus_per_env_runner", said, f"the config has num_gpus_per_env_runner={said}") or 0
-    _refuse_unused_by_runners(config, "env runners", gpus, config.num_env_runners + config.evaluation_num_env_runners)
+    evaluating = config.evaluation_num_env_runners
+    _refuse_unused_by_runners(config, "env runners", gpus, config.num_env_runners + evaluating, "num_env_runners")
     if (own := (config.evaluation_config or {}).get("num_gpus_per_env_runner")) not in (None, 0, said):
         if settings.spec.gpus_per_env_runner == 0:
             settings.settle("gpus_per_env_runner", own, f"evaluation_config has num_gpus_per_env_runner={own}")
         else:
-            _refuse_unused_by_runners(config, "evaluation runners", own, config.evaluation_num_env_runners)
+            _refuse_unused_by_runners(config, "evaluation runners", own, evaluating, "evaluation_num_env_runners")
     return 0 if on_cpu else gpus
 
 
-def _refuse_unused_by_runners(config: Any, who: str, gpus: float, remote: int) -> None:
+def _refuse_unused_by_runners(config: Any, who: str, gpus: float, remote: int, setting: str) -> None:
     if gpus and not remote:
-        count = "num_env_runners" if who == "env runners" else "evaluation_num_env_runners"
         raise conflict(
             f"{who} are to have {gpus:g} GPU, but there is no remote one, and the local one ignores that.",
-            f"set {count} to 1 or more, or leave the runners' GPUs out.",
+            f"set {setting} to 1 or more, or leave the runners' GPUs out.",
         )
     if gpus > 1 and config.enable_env_runner_and_connector_v2:
         raise conflict(f"{who} are to have {gpus:g} GPUs, and each uses one.", "ask for 1 or less.")

@@ -42,9 +42,9 @@ def build(algorithm: Any, crew: Crew, config: Any, construct: Construct) -> None
             _refuse_own_runners(algorithm)
             verify(algorithm, crew.seats)
         except BaseException:
-            for name in ("env_runner_group", "eval_env_runner_group"):
+            for group, _ in runner_groups(algorithm):
                 with contextlib.suppress(Exception):  # it may be half built
-                    getattr(algorithm, name)._worker_manager.clear()
+                    group._worker_manager.clear()
             with contextlib.suppress(Exception):
                 algorithm.learner_group.shutdown()
             raise
