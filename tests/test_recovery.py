@@ -66,13 +66,13 @@ def test_a_node_that_hangs_before_its_cards_are_known_is_avoided_if_there_is_ano
     assert Recovery(3).failed("trial", blames, nothing_else) == Decision(retry=True)
 
 
-def sweep(seed, failure_rate, dead):
-    """48 trials, each tried on any card that is left. Returns the attempts, or None if the run was stopped."""
-    rng, recovery, left, attempts = random.Random(seed), Recovery(3), list(CARDS), 0
-    for trial in range(48):
+def sweep(seed, failure_rate, dead, trials=48, cards=CARDS, dies_at=0):
+    """Each trial is tried on any card that is left. Returns the attempts, or None if the run was stopped."""
+    rng, recovery, left, attempts = random.Random(seed), Recovery(3), list(cards), 0
+    for trial in range(trials):
         while True:
             card, attempts = rng.choice(left), attempts + 1
-            if card not in dead and rng.random() >= failure_rate:
+            if (card not in dead or trial < dies_at) and rng.random() >= failure_rate:
                 recovery.worked([card])
                 recovery.started(trial)
                 break
@@ -81,6 +81,30 @@ def sweep(seed, failure_rate, dead):
                 return None
             left = [each for each in left if each not in decision.cards]
     return attempts
+
+
+def test_long_sweeps_outlast_one_failed_start_in_five():
+    """What remains is a first trial that fails four times before any card has worked: 1 in 625."""
+    stopped = [seed for seed in range(600) if sweep(seed, 0.2, [], 1000, CARDS[: 1 + seed % 3]) is None]
+    assert len(stopped) / 600 < 1 / 200
+
+
+def test_a_card_that_dies_in_mid_sweep_costs_five_attempts():
+    assert {sweep(seed, 0, CARDS[:1], 200, dies_at=50) for seed in range(50)} == {200 + 5}
+
+
+def test_the_only_card_gets_six_attempts_when_it_dies():
+    recovery = Recovery(3)
+    recovery.worked(CARDS[:1])
+    assert [recovery.failed("trial", blame("no-device"), nothing_else).retry for _ in range(6)] == [True] * 5 + [False]
+
+
+def test_a_trial_that_alone_keeps_failing_on_a_working_card_is_not_retried_for_ever():
+    recovery, retried = Recovery(3), []
+    for _ in range(10):
+        recovery.worked(CARDS[:1])
+        retried.append(recovery.failed("trial", blame("cuda-error"), plenty).retry)
+    assert retried == [True] * 9 + [False]
 
 
 def test_one_dead_card_of_three_never_costs_a_trial():

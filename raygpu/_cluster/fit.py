@@ -5,6 +5,7 @@ For equal bundles the answer is exact. For mixed ones it errs only towards "fits
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -62,7 +63,8 @@ class Request:
 
 
 def units(amount: float) -> int:
-    return round(amount * _UNIT)
+    """Ray cuts off what is below its fixed point, so six shares of 1/6 fit a card."""
+    return math.floor(round(amount * _UNIT, 6))
 
 
 def per_card(share: float) -> int:

@@ -16,6 +16,10 @@ Holds = Callable[[Collection[CardKey], Collection[str]], bool]
 
 # Failures in a row that condemn a card. One that has worked gets more, or random faults would thin out a long sweep.
 _STRIKES = {False: 3, True: 5}
+_MOST_STRIKES = 10  # a card that fails one start in five does that once in ten million tries
+# A start that fails on a card that has worked is probably chance, so this many of them spend one of a unit's retries.
+_CHANCES = 3
+_SLOW = ("low-memory", "check-timeout")  # too costly to retry that often
 _LOW_MEMORY_STRIKES = {False: 1, True: 2}  # each has already cost memory_wait_s
 _FIRST_DELAY_S, _LONGEST_DELAY_S = 0.5, 30.0
 
@@ -40,6 +44,15 @@ class Decision:
     """`cards` and `nodes` are to be avoided from now on."""
 
 
+@dataclass(frozen=True)
+class _Failure:
+    passes: dict[CardKey, int]
+    """How often each blamed card had worked by then. Empty if no card is surely to blame."""
+    is_quick: bool
+    had_spares: bool
+    """Whether the run could have done without those cards."""
+
+
 class Recovery:
     """A *unit* is what has a budget of retries: a trial, or a group of workers that start together.
 
@@ -53,7 +66,8 @@ class Recovery:
         self._streaks: Counter[CardKey] = Counter()
         self._struck_at: dict[CardKey, float] = {}
         self._passes: Counter[CardKey] = Counter()
-        self._failures: dict[Hashable, list[dict[CardKey, int]]] = {}
+        self._comebacks: Counter[CardKey] = Counter()
+        self._failures: dict[Hashable, list[_Failure]] = {}
         self._tries: Counter[Hashable] = Counter()
         self.causes: list[Finding] = []
         """Why cards and nodes are being avoided."""
@@ -70,7 +84,7 @@ class Recovery:
     def worked(self, cards: Iterable[CardKey]) -> None:
         for card in cards:
             self._passes[card] += 1
-            self._streaks.pop(card, None)
+            self._comebacks[card] += self._streaks.pop(card, 0)
 
     def started(self, unit: Hashable) -> None:
         self._failures.pop(unit, None)
@@ -99,9 +113,10 @@ class Recovery:
             last_resort = bool(struck) and not holds(cards | struck, nodes)
             if not last_resort:
                 cards |= struck
-            excusable = not last_resort and len(suspects) == len(passing) and all(blame.sure for blame in passing)
-            record = {card: self._passes[card] for blame in suspects for card in blame.cards} if excusable else {}
-            self._failures.setdefault(unit, []).append(record)
+            is_clear = len(suspects) == len(passing) and all(blame.sure for blame in passing)
+            passes = {card: self._passes[card] for blame in suspects for card in blame.cards} if is_clear else {}
+            is_quick = all(blame.finding.code not in _SLOW for blame in passing)
+            self._failures.setdefault(unit, []).append(_Failure(passes, is_quick, not last_resort))
             spent = self._spent(unit) > self._max_retries or (last_resort and self._is_hopeless(struck, suspects))
 
         if spent or not self._max_retries:
@@ -122,24 +137,39 @@ class Recovery:
                 self._streaks[card] += 1
                 self._struck_at[card] = blame.end
 
+    def _strikes_allowed(self, card: CardKey, finding: Finding) -> int:
+        if card not in self._passes:
+            return min((_LOW_MEMORY_STRIKES if finding.code == "low-memory" else _STRIKES)[False], self._max_retries)
+        if finding.code in _SLOW:
+            return (_LOW_MEMORY_STRIKES if finding.code == "low-memory" else _STRIKES)[True]
+        # Each failure that a card has come back from shows that it is flaky rather than dead.
+        return min(_STRIKES[True] + self._comebacks[card], _MOST_STRIKES)
+
     def _is_struck_out(self, card: CardKey, finding: Finding) -> bool:
-        proven = card in self._passes
-        limit = (_LOW_MEMORY_STRIKES if finding.code == "low-memory" else _STRIKES)[proven]
-        return self._streaks[card] >= (limit if proven else min(limit, self._max_retries))
+        return self._streaks[card] >= self._strikes_allowed(card, finding)
 
     def _is_hopeless(self, struck: Collection[CardKey], suspects: Sequence[Blame]) -> bool:
         """For cards that the run cannot do without: have they had all their chances?"""
-        full = {card for blame in suspects if blame.finding.code == "low-memory" for card in blame.cards}
-        return any(self._streaks[c] > self._max_retries or (c in full and c not in self._passes) for c in struck)
 
-    def _spent(self, unit: Hashable) -> int:
-        """A unit's failures, less those on cards that have not worked since, while others do work."""
+        def is_hopeless(card: CardKey, finding: Finding) -> bool:
+            if finding.code == "low-memory" and card not in self._passes:
+                return True
+            one_more = 0 if finding.code in _SLOW else self._strikes_allowed(card, finding)
+            return self._streaks[card] > max(self._max_retries, one_more)
 
-        def excused(record: dict[CardKey, int]) -> bool:
-            still_bad = record and all(self._passes[card] == passes for card, passes in record.items())
-            return bool(still_bad) and any(card not in self._streaks for card in self._passes)
+        return any(is_hopeless(card, blame.finding) for blame in suspects for card in blame.cards if card in struck)
 
-        return sum(not excused(record) for record in self._failures[unit])
+    def _spent(self, unit: Hashable) -> float:
+        """How many retries a unit's failures have cost it."""
+        others_work = any(card not in self._streaks for card in self._passes)
+        chances = 0
+        for each in self._failures[unit]:
+            still_bad = all(self._passes[card] == passes for card, passes in each.passes.items())
+            if each.passes and still_bad and each.had_spares and others_work:
+                continue  # that one was the card's doing
+            by_chance = each.passes and each.is_quick and all(card in self._passes for card in each.passes)
+            chances += 1 if by_chance else _CHANCES
+        return chances / _CHANCES
 
 
 def _is_final(finding: Finding) -> bool:
