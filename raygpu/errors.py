@@ -78,7 +78,12 @@ class Finding:
         """For example "worker 1 of 2 (node gpu-07, GPU 3, Tesla T4)"."""
         parts = [self.node and f"node {self.node}", self.device is not None and f"GPU {self.device}", self.model]
         hardware = ", ".join(part for part in parts if part)
-        return f"{self.worker} ({hardware})" if self.worker and hardware else self.worker or hardware
+        return printable(f"{self.worker} ({hardware})" if self.worker and hardware else self.worker or hardware)
+
+
+def printable(text: str) -> str:
+    """One line that is safe for a terminal or log. Drivers, process names and stored reports can hold anything."""
+    return text if text.isprintable() else "".join(each if each.isprintable() else "?" for each in text)
 
 
 def listed(items: Sequence[object], most: int = _MOST_PLACES, separator: str = ", ") -> str:
@@ -100,7 +105,7 @@ def describe(findings: Iterable[Finding], most: int = _MOST_GROUPS) -> str:
         lines += [f"[{code}] {FAULTS[code].headline}{where}.", f"  Found: {found}", f"  Fix:   {fix}"]
     if len(groups) > most:
         lines.append(f"{len(groups) - most} more findings are in `.findings`.")
-    return "\n".join(lines)
+    return "\n".join(map(printable, lines))
 
 
 class _WithFindings(Exception):
@@ -116,7 +121,7 @@ class _WithFindings(Exception):
         return self.findings[0].code
 
     def __str__(self) -> str:
-        return describe(self.findings) + (f"\n  {self.note}" if self.note else "")
+        return describe(self.findings) + (f"\n  {printable(self.note)}" if self.note else "")
 
 
 class RayGpuError(_WithFindings):

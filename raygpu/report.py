@@ -9,17 +9,24 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from raygpu._devices.sizes import CONTEXT_ALLOWANCE, MIB, exact_size, rough_size
-from raygpu.errors import FAULTS, Finding, listed
+from raygpu._devices.sizes import CONTEXT_ALLOWANCE, GIB, MIB, exact_size, rough_size
+from raygpu.errors import FAULTS, Finding, listed, printable
 from raygpu.spec import GpuSpec
 
 FILE_NAME = "raygpu-report.json"
 FORMAT_VERSION = 1
+MAX_BYTES = GIB  # a sweep of 100,000 trials takes about 60 MB
 _HEADROOM = 1.2
 _STEP = 256 * MIB
 
 _Time = Annotated[float, Field(ge=0, le=1e11)]
 _Bytes = Annotated[int, Field(ge=0, le=1 << 60)]
+
+
+def refuse_large(size: int) -> None:
+    """Raise ValueError for a report of more bytes than any run writes."""
+    if size > MAX_BYTES:
+        raise ValueError(f"it is larger than {exact_size(MAX_BYTES)}, the limit for a report")
 
 
 class _Record(BaseModel):
@@ -88,6 +95,7 @@ class GpuReport(_Record):
     @classmethod
     def parse(cls, text: bytes | str) -> GpuReport:
         """Read a stored report. Raises ValueError, with a plain message, for a damaged or newer one."""
+        refuse_large(len(text))
         try:
             data: Any = json.loads(text)
         except (ValueError, RecursionError) as error:
@@ -101,7 +109,8 @@ class GpuReport(_Record):
             return cls.model_validate(data)
         except ValidationError as error:
             first = error.errors()[0]
-            raise ValueError(f"it is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+            where = ".".join(map(str, first["loc"]))
+            raise ValueError(printable(f"it is damaged: {where[:200]}: {first['msg'][:500]}")) from None
 
     def summary(self) -> list[str]:
         """A few lines on the cards used, the faults met and the memory needed."""
@@ -118,7 +127,7 @@ class GpuReport(_Record):
         failed = Counter(each.findings[0].code for each in self.attempts if each.findings and not each.started)
         if failed:
             lines.append(f"Failed checks: {', '.join(f'{count} {code}' for code, count in failed.most_common())}.")
-        return lines + self._on_memory(passed)
+        return list(map(printable, lines + self._on_memory(passed)))
 
     def _on_memory(self, passed: list[Attempt]) -> list[str]:
         cards = [card for attempt in passed for card in attempt.cards]

@@ -1,6 +1,7 @@
 import pickle
 
 from raygpu import Finding, GpuCheckError, GpuRequestError, RayGpuWarning
+from raygpu._cluster.log import say
 from raygpu.errors import error_for, fault
 
 
@@ -33,3 +34,12 @@ def test_errors_and_warnings_pickle_whole():
         copy = pickle.loads(pickle.dumps(original))
         assert (type(copy), copy.code, copy.findings) == (type(original), "driver-too-old", original.findings)
         assert str(copy) == str(original)
+
+
+def test_no_control_code_or_forged_line_comes_out_of_a_finding(said):
+    text = "a\x1b[2J\r\nb\x9b\u202e\udcff"
+    error = error_for([Finding("cuda-error", text, text, text, text, text, text)], text)
+    lines = str(error).split("\n")
+    assert (len(lines), all(map(str.isprintable, lines))) == (4, True)
+    say(text)
+    assert said() == ["a?[2J??b???"]

@@ -68,3 +68,10 @@ def test_needed_is_shown_against_present():
     problem = misfit(Request([{"GPU": 4, "CPU": 1}]), nodes([(2, 8), (2, 8)]))
     assert problem.found == "needed: 1 x (4 GPU, 1 CPU). Present: node0 has 2 GPU, 8 CPU; node1 has 2 GPU, 8 CPU."
     assert "gpus_per_worker=2 would fit" in problem.fix
+
+
+def test_n_workers_with_a_share_of_one_nth_fit_a_card():
+    for count in range(1, 101):
+        assert misfit(Request([{"GPU": 1 / count}] * count), nodes([(1, 0)])) is None
+        assert misfit(Request([{"GPU": 1 / count}] * (count + 1)), nodes([(1, 0)]))
+    assert misfit(Request([{"GPU": 2 / 3}, {"GPU": 1 / 6}, {"GPU": 1 / 6}]), nodes([(1, 0)])) is None

@@ -1,16 +1,18 @@
 import json
+import os
 from html.parser import HTMLParser
 from pathlib import Path
 
+import fsspec
 import pyarrow.fs
 import pytest
 from click.testing import CliRunner
 
 from raygpu import Finding, GpuReport, GpuSpec
-from raygpu._cluster.journal import Journal
+from raygpu._cluster.journal import Journal, stored_spec
 from raygpu._devices.sizes import GIB
 from raygpu.cli import command
-from raygpu.report import FILE_NAME, Attempt, CardUse, RunRecord
+from raygpu.report import FILE_NAME, MAX_BYTES, Attempt, CardUse, RunRecord
 
 STORED = Path(__file__).parent / "data" / "report-format-1.json"
 
@@ -90,6 +92,22 @@ def test_users_text_stays_text(tmp_path):
     assert "script" not in dict(elements((tmp_path / "page.html").read_text()))
     assert "\x1b" not in show(tmp_path)
     assert "<script>[red]" in show(tmp_path)
+    assert all(line.isprintable() for line in record.summary())
+    (tmp_path / FILE_NAME).write_text(json.dumps({"format_version": 1, "spec": {text: 1}}))
+    with pytest.raises(ValueError, match=r"damaged: spec.*\?\[2J"):
+        GpuReport.parse((tmp_path / FILE_NAME).read_text())
+
+
+def test_a_report_past_the_limit_is_refused_unread(tmp_path, monkeypatch, said):
+    one = len(json.dumps(report(*map(attempt, range(100))).model_dump(), indent=1)) / 100
+    assert 10 * 100_000 * one < MAX_BYTES
+    with open(tmp_path / FILE_NAME, "wb") as file:
+        file.truncate(MAX_BYTES + 1)
+    monkeypatch.setattr(GpuReport, "parse", None)
+    for place in tmp_path, tmp_path.as_uri():
+        assert "larger than 1GiB" in show(place, status=1)
+    assert stored_spec(pyarrow.fs.LocalFileSystem(), str(tmp_path)) is None
+    assert "larger than 1GiB" in said()[0]
 
 
 @pytest.mark.parametrize(
@@ -113,17 +131,48 @@ def test_the_page_never_replaces_the_report(tmp_path):
     assert "the report itself" in show(tmp_path, "--html", tmp_path / FILE_NAME, status=1)
 
 
-def write(folder):
+class CannotMove(pyarrow.fs.FSSpecHandler):
+    def move(self, source, target):
+        raise NotImplementedError
+
+
+STORAGES = pytest.mark.parametrize(
+    "storage",
+    [pyarrow.fs.LocalFileSystem(), pyarrow.fs.PyFileSystem(CannotMove(fsspec.filesystem("file")))],
+    ids=["local", "cannot move"],
+)
+
+
+@STORAGES
+def test_the_spec_is_stored_before_anything_runs_and_any_name_is_kept(tmp_path, storage):
+    name, spec = os.fsdecode(b"caf\xe9"), GpuSpec(device_ids=[3], gpu_memory="1GiB")
+    journal = Journal(spec)
+    journal.keep_in(storage, str(tmp_path))
+    assert stored_spec(storage, str(tmp_path)) == spec
+    journal.record("key", attempt(name, node=name, findings=[Finding("cuda-error", name, name)]))
+    journal.close(None)
+    assert GpuReport.parse((tmp_path / FILE_NAME).read_bytes()) == journal.report
+    assert os.listdir(tmp_path) == [FILE_NAME]
+    assert "trial caf?" in show(tmp_path)
+
+
+def test_a_restore_that_finds_no_spec_says_so(tmp_path, said):
+    assert stored_spec(pyarrow.fs.LocalFileSystem(), str(tmp_path)) is None
+    assert said()[0].startswith("found no spec of the earlier run, as there is no")
+
+
+def write(folder, storage=None):
     journal = Journal(GpuSpec())
-    journal.keep_in(pyarrow.fs.LocalFileSystem(), str(folder))
+    journal.keep_in(storage or pyarrow.fs.LocalFileSystem(), str(folder))
     journal.record("key", attempt(1))
     journal.close(None)
 
 
-def test_a_later_run_adds_to_the_report_and_a_damaged_one_is_kept_aside(tmp_path):
+@STORAGES
+def test_a_later_run_adds_to_the_report_and_a_damaged_one_is_kept_aside(tmp_path, storage):
     (tmp_path / FILE_NAME).write_text("{")
-    write(tmp_path)
-    write(tmp_path)
+    write(tmp_path, storage)
+    write(tmp_path, storage)
     assert len(GpuReport.parse((tmp_path / FILE_NAME).read_text()).attempts) == 2
     assert [path.read_text() for path in tmp_path.iterdir() if path.name != FILE_NAME] == ["{"]
 

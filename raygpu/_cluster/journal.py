@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import platform
-import posixpath
 import sys
 import threading
 import time
-import uuid
 import warnings
 from typing import Any, Protocol
 
@@ -17,8 +14,9 @@ import ray
 import raygpu
 from raygpu._check.mailbox import Mailbox
 from raygpu._cluster.log import say
+from raygpu._cluster.report_file import ReportFile
 from raygpu.errors import Finding, RayGpuError, RayGpuWarning
-from raygpu.report import FILE_NAME, Attempt, GpuReport, RunRecord
+from raygpu.report import Attempt, GpuReport, RunRecord
 from raygpu.spec import GpuSpec
 
 _TOPIC = "journal"
@@ -51,12 +49,20 @@ class Relay:
 
 
 def stored_spec(filesystem: Any, folder: str) -> GpuSpec | None:
-    """The spec in a folder's report, if one can be read."""
+    """The spec that a restored run takes from a folder's report. Either way, a line says what applies."""
+    file = ReportFile(filesystem, folder)
     try:
-        with filesystem.open_input_stream(posixpath.join(folder, FILE_NAME)) as file:
-            return GpuReport.parse(file.read()).spec
-    except (OSError, ValueError):
+        report, reason = file.read(), f"there is no {file.path}"
+    except Exception as error:  # file systems raise what they like
+        report, reason = None, f"{file.path} cannot be read: {error}"
+    if report is None:
+        say(
+            f"found no spec of the earlier run, as {reason}. Restoring with the default spec, which allows any card; "
+            "pass resources= to restore() to pin the run."
+        )
         return None
+    say(f"restoring with the earlier run's {report.spec!r}.")
+    return report.spec
 
 
 class Journal:
@@ -67,7 +73,8 @@ class Journal:
         self.run = RunRecord(start=time.time())
         self.report = GpuReport(spec=spec, versions=versions, runs=[self.run])
         self._positions: dict[str, int] = {}
-        self._file: tuple[Any, str] | None = None
+        self._file: ReportFile | None = None
+        self._save_failed = False
         self._next_save = time.monotonic() + _SAVE_EVERY_S
         self._lock = threading.Lock()
 
@@ -96,48 +103,45 @@ class Journal:
             getattr(self, method)(*arguments)
 
     def keep_in(self, filesystem: Any, folder: str) -> None:
-        """Store the report in this folder of a pyarrow file system, after the one that is there."""
+        """Store the report in this folder of a pyarrow file system, after the one that is there.
+
+        It is written at once, so that a run that is killed early is still restored with its spec.
+        """
         if self._file:
             return
-        path = posixpath.join(folder, FILE_NAME)
+        file = ReportFile(filesystem, folder)
         try:
-            if filesystem.get_file_info(path).is_file:
-                self._continue(filesystem, path)
+            self._continue(file)
         except Exception as error:  # file systems raise what they like, and a report never fails a run
-            say(f"no report will be written, as {path} cannot be read: {error}")
+            say(f"no report will be written, as {file.path} cannot be read: {error}")
         else:
-            self._file = filesystem, path
+            self._file = file
+            self.save()
 
-    def _continue(self, filesystem: Any, path: str) -> None:
-        with filesystem.open_input_stream(path) as file:
-            text = file.read()
+    def _continue(self, file: ReportFile) -> None:
         try:
-            earlier = GpuReport.parse(text)
+            earlier = file.read()
         except ValueError as error:
-            aside = f"{path}.{int(time.time())}.old"
-            filesystem.move(path, aside)
-            say(f"the earlier report is kept as {aside}, as {error}.")
+            say(f"the earlier report is kept as {file.set_aside()}, as {error}.")
             return
-        self.report.runs[:0] = earlier.runs
-        self.report.attempts[:0] = earlier.attempts
-        self._positions = {key: position + len(earlier.attempts) for key, position in self._positions.items()}
+        if earlier:
+            self.report.runs[:0] = earlier.runs
+            self.report.attempts[:0] = earlier.attempts
+            self._positions = {key: position + len(earlier.attempts) for key, position in self._positions.items()}
 
     def save(self) -> None:
         if self._file is None:
             return
-        filesystem, path = self._file
-        partial = f"{path}.{uuid.uuid4().hex[:8]}.tmp"
         began = time.monotonic()
         with self._lock:
             try:
-                filesystem.create_dir(posixpath.dirname(path))
-                with filesystem.open_output_stream(partial) as file:
-                    file.write(self.report.model_dump_json(indent=1).encode())
-                filesystem.move(partial, path)
+                self._file.write(self.report)
             except Exception as error:  # as above
-                say(f"the report could not be written to {path}: {error}")
-                with contextlib.suppress(Exception):
-                    filesystem.delete_file(partial)
+                if not self._save_failed:
+                    say(f"the report could not be written to {self._file.path}: {error}")
+                self._save_failed = True
+            else:
+                self._save_failed = False
         self._next_save = time.monotonic() + max(_SAVE_EVERY_S, (time.monotonic() - began) / _SAVE_SHARE)
 
     def close(self, error: BaseException | None, *, interrupted: bool = False) -> None:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import sys
+
+from raygpu.errors import printable
 
 _logger = logging.getLogger("raygpu")
 
@@ -12,6 +15,7 @@ def say(text: str) -> None:
     if _logger.level == logging.NOTSET:
         _logger.setLevel(logging.INFO)
     if _logger.hasHandlers():
-        _logger.info("%s", text)
+        _logger.info("%s", printable(text))
     elif _logger.isEnabledFor(logging.INFO):
-        print(f"raygpu: {text}", file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError, ValueError):  # a closed terminal must not end the run
+            print(f"raygpu: {printable(text)}", file=sys.stderr, flush=True)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import click
 
 from raygpu._devices.sizes import rough_size
-from raygpu.errors import FAULTS, describe
+from raygpu.errors import FAULTS, describe, printable
 
 if TYPE_CHECKING:
     from raygpu.report import GpuReport
@@ -29,7 +29,7 @@ def report(run_folder: str, html: str | None) -> None:
     RUN_FOLDER is a path or a storage URI; the report file itself will do too.
     """
     from raygpu.cli import timeline
-    from raygpu.report import FILE_NAME, GpuReport
+    from raygpu.report import FILE_NAME
 
     path, mark, options = run_folder.partition("?") if "://" in run_folder else (os.path.expanduser(run_folder), "", "")
     title = _without_credentials(path if "://" in path else run_folder)
@@ -37,11 +37,11 @@ def report(run_folder: str, html: str | None) -> None:
         path = posixpath.join(path, FILE_NAME)
     shown = _without_credentials(path)
     try:
-        record = GpuReport.parse(_read(path + mark + options))
+        record = _read(path + mark + options)
     except FileNotFoundError:
         raise click.ClickException(f"there is no {shown!r}. Give the run's folder, STORAGE_PATH/NAME.") from None
     except (OSError, ValueError) as error:
-        raise click.ClickException(f"cannot read {shown!r}: {_without_credentials(str(error))}") from None
+        raise click.ClickException(f"cannot read {shown!r}: {printable(_without_credentials(str(error)))}") from None
     if html is None:
         _show(record)
         return
@@ -58,14 +58,18 @@ def _without_credentials(text: str) -> str:
     return re.sub(r"(\w+://)[^/@:]*:[^@]*@", r"\1", text)
 
 
-def _read(path: str) -> bytes:
+def _read(path: str) -> GpuReport:
+    from raygpu.report import MAX_BYTES, GpuReport, refuse_large
+
     if "://" not in path:
-        return Path(path).read_bytes()
+        refuse_large(os.path.getsize(path))
+        with open(path, "rb") as file:
+            return GpuReport.parse(file.read(MAX_BYTES + 1))  # a pipe or a device has no size to go by
     import pyarrow.fs
 
-    filesystem, inner = pyarrow.fs.FileSystem.from_uri(path)
-    with filesystem.open_input_stream(inner) as file:
-        return bytes(file.read())
+    from raygpu._cluster import report_file
+
+    return report_file.read(*pyarrow.fs.FileSystem.from_uri(path))
 
 
 def _rows(record: GpuReport) -> Iterator[tuple[object, ...]]:
@@ -93,9 +97,10 @@ def _show(record: GpuReport) -> None:
     from raygpu.cli.timeline import all_findings, heading
 
     out = console()
-    show(out, f"{record.spec!r}; {', '.join(f'{name} {version}' for name, version in record.versions.items())}")
+    versions = ", ".join(f"{name} {version}" for name, version in record.versions.items())
+    show(out, printable(f"{record.spec!r}; {versions}"))
     for run in record.runs:
-        show(out, f"{heading(run)}. {run.plan}".strip())
+        show(out, printable(f"{heading(run)}. {run.plan}".strip()))
     show(out)
     if record.attempts:
         show_table(out, _HEADER, _rows(record), {**dict.fromkeys(FAULTS, "red"), "gpu-unused": "yellow"})

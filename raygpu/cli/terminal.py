@@ -10,6 +10,8 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from raygpu.errors import printable
+
 _GAP = "  "
 
 
@@ -20,21 +22,20 @@ def console() -> Console:
     return Console(width=width, highlight=False, markup=False, emoji=False, color_system=None if plain else "auto")
 
 
-def printable(value: object) -> str:
-    text = "-" if value is None or value == "" else str(value)
-    return text if text.isprintable() else "".join(each if each.isprintable() else "?" for each in text)
+def _cell(value: object) -> str:
+    return "-" if value is None or value == "" else printable(str(value))
 
 
 def show(out: Console, text: str = "", style: str = "") -> None:
     for line in text.split("\n"):
-        out.print(Text(line and printable(line), style), soft_wrap=True)
+        out.print(Text(printable(line), style), soft_wrap=True)
 
 
 def show_table(
     out: Console, header: Sequence[str], rows: Iterable[Sequence[object]], styles: Mapping[str, str]
 ) -> None:
     """`styles` colours a row by its last cell. Where the table is too wide, each row becomes a short list."""
-    cells = [[printable(cell) for cell in row] for row in rows]
+    cells = [[_cell(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(header, *cells, strict=True)]
     fits = sum(widths) + len(_GAP) * (len(widths) - 1) <= out.width
 

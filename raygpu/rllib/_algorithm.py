@@ -105,7 +105,6 @@ def _build(base: Any, settings: Settings, algorithm: Any, config: Any, construct
         run.close(error)
         raise
     _keep_report(run, algorithm)
-    run.journal.save()
     run.outlive_call(algorithm)
 
 

@@ -13,7 +13,6 @@ import ray.tune
 
 from raygpu._cluster import hooks, settings
 from raygpu._cluster.journal import stored_spec
-from raygpu._cluster.log import say
 from raygpu._cluster.run import Run
 from raygpu._cluster.settings import Settings
 from raygpu.report import GpuReport
@@ -85,8 +84,8 @@ class Tuner(ray.tune.Tuner):
         """`Tuner.restore`, with the checks. Without `resources`, the spec of the earlier run applies."""
         hooks.require(_private.HOOKS)
         internal: Any = ray.tune.Tuner.restore(path, trainable, *args, **kwargs)._local_tuner
-        if resources is None and (resources := stored_spec(*_folder(internal))):
-            say(f"restoring with the earlier run's {resources!r}.")
+        if resources is None:
+            resources = stored_spec(*_folder(internal))
         return cls(resources=resources, _tuner_internal=internal)
 
     def fit(self) -> ResultGrid:

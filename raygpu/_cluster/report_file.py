@@ -1,0 +1,77 @@
+"""A report's file on a pyarrow file system, which may be local, a bucket, or the user's own."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import posixpath
+import shutil
+import time
+import uuid
+from typing import Any
+
+from raygpu.report import FILE_NAME, GpuReport, refuse_large
+
+
+def read(filesystem: Any, path: str) -> GpuReport:
+    """Raises OSError, or ValueError for a file that is no usable report."""
+    refuse_large(filesystem.get_file_info(path).size or 0)
+    with filesystem.open_input_stream(path) as file:
+        return GpuReport.parse(file.read())
+
+
+class ReportFile:
+    """File systems raise what they like, so callers catch any exception from these methods."""
+
+    def __init__(self, filesystem: Any, folder: str) -> None:
+        self._filesystem = filesystem
+        self.path = posixpath.join(folder, FILE_NAME)
+        self._can_move = True
+
+    def read(self) -> GpuReport | None:
+        """None if there is no file."""
+        return read(self._filesystem, self.path) if self._filesystem.get_file_info(self.path).is_file else None
+
+    def set_aside(self) -> str:
+        """Keep the file under another name, which is returned."""
+        aside = f"{self.path}.{int(time.time())}.old"
+        if not self._moved(self.path, aside):
+            with (
+                self._filesystem.open_input_stream(self.path) as old,
+                self._filesystem.open_output_stream(aside) as new,
+            ):
+                shutil.copyfileobj(old, new)
+        return aside
+
+    def write(self, report: GpuReport) -> None:
+        """Where files can be moved, the old one is replaced in one step, so that a kill never leaves half a file."""
+        # Pydantic's own JSON refuses the surrogates that stand for a name that is not UTF-8.
+        data = json.dumps(report.model_dump(), indent=1).encode()
+        self._filesystem.create_dir(posixpath.dirname(self.path))
+        if self._can_move:
+            partial = f"{self.path}.{uuid.uuid4().hex[:8]}.tmp"
+            try:
+                self._write(partial, data)
+                self._can_move = self._moved(partial, self.path)
+            except Exception:
+                self._discard(partial)
+                raise
+            if self._can_move:
+                return
+            self._discard(partial)
+        self._write(self.path, data)
+
+    def _write(self, path: str, data: bytes) -> None:
+        with self._filesystem.open_output_stream(path) as file:
+            file.write(data)
+
+    def _moved(self, source: str, target: str) -> bool:
+        try:
+            self._filesystem.move(source, target)
+        except Exception:
+            return False
+        return True
+
+    def _discard(self, path: str) -> None:
+        with contextlib.suppress(Exception):
+            self._filesystem.delete_file(path)
