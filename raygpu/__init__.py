@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from raygpu._check.worker import get_device
+    from raygpu._check.device import get_device
     from raygpu._cluster.start import init
     from raygpu.errors import Finding, GpuCheckError, GpuRequestError, RayGpuError, RayGpuWarning
     from raygpu.report import GpuReport
@@ -38,7 +38,7 @@ _HOMES = {
     "GpuReport": "report",
     "GpuSpec": "spec",
     "GpuTrainer": "train._trainer",
-    "get_device": "_check.worker",
+    "get_device": "_check.device",
     "gpu_tuner": "tune._tuner",
     "init": "_cluster.start",
 }

@@ -6,22 +6,15 @@ put in its environment. The patches import the adapters only when called, as Ray
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import os
-import re
 import sys
 from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any
 
-from raygpu._check.order import ids_for_node
+from raygpu._cluster import script_mask
 from raygpu._cluster.log import say
 from raygpu._cluster.settings import CHOSEN_ZERO, flags
-from raygpu._devices import environment
-from raygpu._devices.machine import Machine, mask_for, names
-from raygpu._devices.mask import MASK, ORDER
-from raygpu.errors import RayGpuError
 from raygpu.spec import GpuSpec
 
 Patch = Callable[..., Any]
@@ -29,7 +22,6 @@ Patch = Callable[..., Any]
 
 _ALGORITHM = "ray.rllib.algorithms.algorithm"
 _FOR_INNER_RUNS = "check if_unused max_retries check_timeout_s memory_wait_s wait_timeout_s".split()
-_NODE_ID = re.compile("[0-9a-fA-F]{56}")
 
 
 def install(values: Mapping[str, Any], *, train_in_tune: bool = False) -> None:
@@ -40,7 +32,7 @@ def install(values: Mapping[str, Any], *, train_in_tune: bool = False) -> None:
     flags.in_gpu_trial = functools.partial(_in_gpu_trial, {n: values[n] for n in _FOR_INNER_RUNS if n in values})
     if train_in_tune:
         flags.in_trial = functools.partial(_in_trial, flags.values)
-    _narrow(GpuSpec(**values))
+    script_mask.narrow(GpuSpec(**values))
     for module, patch in _PATCHES.items():
         register_post_import_hook(patch, module)
 
@@ -61,29 +53,6 @@ def _in_gpu_trial(values: dict[str, Any]) -> None:
             _patch_rllib(sys.modules[_ALGORITHM])
     else:
         register_post_import_hook(_patch_rllib, _ALGORITHM)
-
-
-def _narrow(spec: GpuSpec) -> None:
-    """Hide all but the allowed cards from the script itself. What is wrong with the ids is said when Ray starts."""
-    device_ids = spec.device_ids
-    if device_ids is None or device_ids == "idle":
-        return
-    flags.inherited = {name: os.environ.get(name) for name in (MASK, ORDER)}
-    machine = Machine.here(os.environ.get(MASK), spec.check_timeout_s)
-    nodes = list(device_ids) if isinstance(device_ids, dict) else []
-    ids = ids_for_node(device_ids, machine.own_names(nodes))
-    may_be_named = not ids and any(map(_NODE_ID.fullmatch, nodes))  # only the cluster knows this machine's node id
-    if machine.cards and not may_be_named:
-        with contextlib.suppress(RayGpuError):
-            offered = machine.on_offer(ids)
-            environment.set_variables(
-                mask_for([card for each in ids for card in offered if names(each, card)], machine)
-            )
-
-    def refused(name: str, value: str | None) -> None:
-        flags.overrode("device_ids", f"it sets {name}={value!r}" if value is not None else f"it unsets {name}")
-
-    environment.keep((MASK, ORDER), refused)
 
 
 def _replace(hook: str, patch: Patch, *aliases: str) -> None:
@@ -114,10 +83,11 @@ def _construct_as(cls: Any, guarded: Callable[[Any], Any]) -> None:
 
 def _patch_core(ray: Any) -> None:
     def init(original: Any, address: str | None = None, **arguments: Any) -> Any:
+        from raygpu._check.selection import Selection
         from raygpu._cluster.start import start
 
         arguments["address"] = address
-        return original(**arguments) if ray.is_initialized() else start(None, arguments)
+        return original(**arguments) if ray.is_initialized() else start(Selection(), arguments)
 
     _replace("ray._private.worker:init", init, "ray")
 

@@ -43,6 +43,7 @@ FAULTS: dict[str, Kind] = {
     "no-driver": Kind(Scope.NODE, "CUDA does not work"),
     "driver-too-old": Kind(Scope.NODE, "CUDA does not work"),
     "driver-mismatch": Kind(Scope.NODE, "CUDA does not work"),
+    "old-pynvml": Kind(Scope.NODE, "An old package hides nvidia-ml-py"),
     "unsupported-gpu": Kind(Scope.CARD, "This torch has no kernels for the card"),
     "device-fault": Kind(Scope.CARD, "The card is faulty"),
     "no-device": Kind(Scope.MOMENT, "CUDA finds no GPU"),
@@ -51,6 +52,7 @@ FAULTS: dict[str, Kind] = {
     "check-timeout": Kind(Scope.MOMENT, "A CUDA call hung"),
     "cuda-error": Kind(Scope.MOMENT, "A CUDA call failed"),
     "gpu-unused": Kind(Scope.AFTERWARDS, "A reserved GPU was not used"),
+    "late-setting": Kind(Scope.AFTERWARDS, "A CUDA setting came too late"),
 }
 
 

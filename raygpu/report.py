@@ -7,7 +7,15 @@ import math
 from collections import Counter
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    field_serializer,
+    field_validator,
+)
 
 from raygpu._devices.sizes import CONTEXT_ALLOWANCE, GIB, MIB, exact_size, rough_size
 from raygpu.errors import FAULTS, Finding, listed, printable
@@ -91,6 +99,11 @@ class GpuReport(_Record):
     versions: dict[str, str] = {}
     runs: list[RunRecord] = []
     attempts: list[Attempt] = []
+
+    @field_serializer("spec", mode="wrap")
+    def _without_newer_fields(self, spec: GpuSpec, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """raygpu 0.1.0 reads this format too, and refuses a spec with a field that it does not know."""
+        return {name: value for name, value in dump(spec).items() if (name, value) != ("exclude_device_ids", None)}
 
     @classmethod
     def parse(cls, text: bytes | str) -> GpuReport:

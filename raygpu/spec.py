@@ -21,7 +21,7 @@ from pydantic import (
 )
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
-from raygpu._devices.ids import DeviceIds, parse_device_ids
+from raygpu._devices.ids import DeviceIds, Ids, parse_device_ids, parse_excluded_ids
 from raygpu._devices.sizes import exact_size, parse_size
 
 SMALLEST_SHARE = 0.0001  # Ray counts resources in ten-thousandths
@@ -33,6 +33,7 @@ _OTHER_SPELLINGS = {
     "num_workers": "workers num_learners",
     "gpus_per_env_runner": "num_gpus_per_env_runner",
     "device_ids": "device devices gpu_ids cuda_visible_devices",
+    "exclude_device_ids": "exclude exclude_devices exclude_gpus",
     "gpu_memory": "memory vram",
 }
 
@@ -110,6 +111,9 @@ class GpuSpec(BaseModel):
     device_ids: Annotated[DeviceIds, BeforeValidator(parse_device_ids)] | None = Field(
         None, description='The allowed cards: numbers as nvidia-smi shows them, UUIDs, "idle", or a list for each node.'
     )
+    exclude_device_ids: Annotated[Ids | dict[str, Ids] | None, BeforeValidator(parse_excluded_ids)] = Field(
+        None, description="Cards to stay off: numbers, UUIDs, or a list for each node."
+    )
     gpu_memory: (
         Annotated[int, BeforeValidator(parse_size, json_schema_input_type=str), PlainSerializer(exact_size)] | None
     ) = Field(None, description="Free memory that each worker needs on each of its cards: 8GiB.")
@@ -144,6 +148,7 @@ class GpuSpec(BaseModel):
             accelerator_type: str | None = None,
             gpus_per_env_runner: float | None = None,
             device_ids: object = None,
+            exclude_device_ids: object = None,
             gpu_memory: str | None = None,
             fallback: Literal["error", "cpu"] = "error",
             check: Literal["worker", "subprocess", "off"] = "worker",
@@ -188,10 +193,12 @@ class GpuSpec(BaseModel):
         return f"unknown field; the fields are {', '.join(cls.model_fields)}"
 
     def __hash__(self) -> int:
-        ids = self.device_ids
-        return hash(
-            tuple({**vars(self), "device_ids": frozenset(ids.items()) if isinstance(ids, dict) else ids}.values())
-        )
+        return hash(tuple(frozenset(each.items()) if isinstance(each, dict) else each for each in vars(self).values()))
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A spec that an earlier release pickled lacks the newer fields."""
+        defaults = {name: field.default for name, field in type(self).model_fields.items()}
+        super().__setstate__({**state, "__dict__": defaults | state["__dict__"]})
 
     def __repr_args__(self) -> list[tuple[str | None, Any]]:
         return list(self.model_dump(exclude_defaults=True).items())

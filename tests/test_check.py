@@ -1,24 +1,29 @@
 """The check and its diagnosis against the simulated driver, with no Ray."""
 
 import contextlib
+import faulthandler
 import json
 import multiprocessing
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
+import time
 from importlib.metadata import version
 
 import pytest
 import torch
 from testbed import GPUSIM, MIB
+from workloads import until
 
-from raygpu._check import diagnosis
+from raygpu._check import diagnosis, variables, wheels
 from raygpu._check.examine import Examination
 from raygpu._check.order import Needs, Seat
 from raygpu._check.probe import Build, Failure
 from raygpu._check.usage import Meter
+from raygpu._check.watchdog import watchdog
 from raygpu._devices import nvml
 from raygpu._devices.machine import Machine
 from raygpu._devices.nvml import Card, Inventory
@@ -40,8 +45,8 @@ AT_INIT = [
 LATER = [
     ({"torch_build": "cpu"}, "cpu-only-torch", "CPU-only build", "--force-reinstall"),
     ({"gpus": [{"capability": "7.0"}]}, "unsupported-gpu", "the card is sm_70", "cu126"),
-    ({"gpus": [{"kernel": "ecc", "ecc_uncorrected": 3}]}, "device-fault", "3 uncorrected", "device_ids"),
-    ({"gpus": [{"kernel": "wrong_result"}]}, "device-fault", "computes wrongly", "device_ids"),
+    ({"gpus": [{"kernel": "ecc", "ecc_uncorrected": 3}]}, "device-fault", "3 uncorrected", "exclude_device_ids"),
+    ({"gpus": [{"kernel": "wrong_result"}]}, "device-fault", "computes wrongly", "exclude_device_ids"),
     ({"gpus": [{"kernel": "illegal_address"}]}, "cuda-error", "illegal memory access", "doctor"),
     ({"gpus": [{"compute_mode": "exclusive_process", **HOLDER}]}, "device-busy", "pid 4242", "idle"),
     ({"gpus": [{"compute_mode": "prohibited"}]}, "device-busy", "prohibits", "-c DEFAULT"),
@@ -162,7 +167,14 @@ def test_why_a_machine_offers_no_gpu(machine, code, fix):
 
 @pytest.mark.parametrize(
     ("capability", "driver_cuda", "index"),
-    [((12, 0), 12080, "cu128"), ((12, 0), 13000, "cu130"), ((7, 0), 13000, "cu126"), ((8, 0), 11040, "cu118")],
+    [
+        ((12, 0), 12080, "cu128"),
+        ((12, 0), 13000, "cu130"),
+        ((8, 9), 13020, "cu132"),
+        ((7, 0), 13020, "cu126"),
+        ((6, 1), 12020, "cu126"),
+        ((8, 0), 11040, "cu118"),
+    ],
 )
 def test_every_fault_suggests_the_one_build_that_suits_both_card_and_driver(capability, driver_cuda, index):
     card = Card(0, capability=capability)
@@ -171,11 +183,93 @@ def test_every_fault_suggests_the_one_build_that_suits_both_card_and_driver(capa
         assert f"whl/{index})" in diagnosis.diagnose(diagnosis.Evidence(failure, Build(), machine, card)).fix
 
 
-def test_no_build_is_suggested_for_a_card_that_none_serves():
-    card = Card(0, capability=(3, 5))
-    machine = Machine("host", Inventory("ok", (card,), cuda=11040))
-    for failure in Failure("init", "too old"), Failure("kernel", "no kernel image"):
+@pytest.mark.parametrize(
+    ("capability", "driver_cuda", "is_arm"),
+    [
+        ((3, 5), 11040, False),
+        ((12, 0), 11040, False),
+        ((13, 0), 13020, False),
+        ((7, 5), 13020, True),
+        ((8, 7), 12060, True),
+    ],
+)
+def test_no_build_is_suggested_for_a_card_that_none_serves(capability, driver_cuda, is_arm):
+    card = Card(0, capability=capability)
+    machine = Machine("host", Inventory("ok", (card,), cuda=driver_cuda), is_arm=is_arm)
+    for failure in Failure("build"), Failure("init", "too old"), Failure("kernel", "no kernel image"):
         assert "pip" not in diagnosis.diagnose(diagnosis.Evidence(failure, Build(), machine, card)).fix
+
+
+def test_the_table_of_wheels_agrees_with_the_installed_torchs_own():
+    theirs = {f"cu{cuda.replace('.', '')}": each for cuda, each in torch.cuda.PYTORCH_RELEASES_CODE_CC.items()}
+    ours = {each.name: {"x86_64": set(each.x86), "aarch64": set(each.arm) - {87}} for each in wheels._INDEXES}
+    both = theirs.keys() & ours.keys()
+    assert both
+    assert {name: ours[name] for name in both} == {name: theirs[name] for name in both}
+
+
+FAILURES = [
+    Failure("build"),
+    Failure("result", "wrong"),
+    Failure("crash", "died"),
+    *(Failure("init", text) for text in ["Found no NVIDIA driver", "Error 803", "ECC error", "no kernel image", "odd"]),
+]
+
+
+@pytest.mark.parametrize(
+    ("keys", "build", "unfitting"),
+    [
+        ({"system": "darwin"}, Build("2.9.0"), "install|nvidia|dmesg"),
+        ({"system": "win32"}, Build("2.9.0", "13.0"), "dmesg|LD_LIBRARY_PATH|nvidia_uvm"),
+        ({"has_rocm": True}, Build("2.9.0", hip="6.4"), "nvidia-smi|NVIDIA driver|whl/cu|CUDA build"),
+    ],
+    ids=["macos", "windows", "rocm"],
+)
+def test_the_advice_fits_the_platform(keys, build, unfitting):
+    machine = Machine("host", Inventory("absent"), **keys)
+    findings = [diagnosis.diagnose(diagnosis.Evidence(each, build, machine)) for each in FAILURES]
+    fixes = [each.fix for each in (*findings, diagnosis.none_in_ray(machine), diagnosis.cpu_only(build, machine))]
+    assert [fix for fix in fixes if re.search(unfitting, fix)] == []
+
+
+def test_the_doctor_runs_without_what_only_posix_has(python):
+    script = """
+import multiprocessing, os, signal, sys, torch, zoneinfo
+sys.modules["fcntl"] = None
+del os.pread, os.memfd_create, os.register_at_fork, os.fork, signal.SIGKILL, signal.SIGALRM, signal.setitimer
+sys.platform = "cygwin"
+import raygpu._patching, raygpu.cli
+raygpu.cli.main()
+"""
+    assert "1 GPU passed" in python("-c", script, "doctor", "--device-ids", "1").stdout
+
+
+def test_the_watchdog_ends_a_hung_process_and_leaves_the_users_timers_alone(sim):
+    with open("dump", "w") as file:
+        faulthandler.dump_traceback_later(0.3, file=file)
+        with watchdog(0.2):
+            pass
+        until(lambda: os.path.getsize("dump"), 30)
+    if not (child := os.fork()):
+        with watchdog(0.1):
+            time.sleep(60)
+        os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+
+
+def test_a_worker_may_narrow_its_mask_for_a_child_and_never_widen_it(sim):
+    name, told = "CUDA_VISIBLE_DEVICES", []
+    os.environ[name] = "2,3"
+    watch = variables.Watch(lambda *change: told.append(change), check_started_cuda=False)
+    masks = []
+    for value in "0", "3", "2,3,0", "":
+        os.environ.update({name: value})
+        masks.append(os.environ[name])
+    os.environ.pop(name)
+    os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
+    assert (masks, os.environ[name], told) == (["2,3", "3", "3", "3"], "3", [(name, "0")])
+    watch.restore()
+    assert os.environ[name] == "2,3"
 
 
 @pytest.mark.cuda_torch

@@ -1,16 +1,20 @@
+import multiprocessing
 import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
 import pynvml
 import pytest
 import torch
-from testbed import A100
+from testbed import A100, MIB
 
 import raygpu
 from raygpu import GpuRequestError
-from raygpu._devices import idle, nvml
-from raygpu._devices.machine import Machine, is_model, mask_for
+from raygpu._devices import idle, nvml, uuid_mask
+from raygpu._devices.environment import set_variables
+from raygpu._devices.machine import Machine, is_model, mask_for, mask_for_ray
 from raygpu._devices.mask import is_clean, meaning
 from raygpu._devices.nvml import Card, Holder, Inventory
 from raygpu._devices.sizes import GIB
@@ -113,7 +117,7 @@ def test_a_driver_that_hangs_in_nvml_is_timed_out_by_the_commands(python, argume
 
 def test_a_driver_that_hangs_in_nvml_is_timed_out_before_ray_starts(sim, monkeypatch):
     card = nvml.inventory().cards[0]
-    monkeypatch.setattr(pynvml, "nvmlInit", lambda: time.sleep(600))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: time.sleep(600))
     assert nvml.refreshed(card, 0.1) is card
     with pytest.raises(raygpu.GpuCheckError, match=r"^\[check-timeout\]"):
         raygpu.gpu_tuner(lambda config: None, resources={"check_timeout_s": 0.1}).fit()
@@ -129,3 +133,104 @@ def test_missing_nvml_fields_fail_no_working_card(sim, monkeypatch):
         monkeypatch.setattr(pynvml, f"nvmlDeviceGet{field}", unsupported)
     assert [row.verdict for row in of_this_machine(None, None, 30).rows] == ["ok"] * 4
     assert sim.cards("compute") == {0, 1, 2, 3}
+
+
+def test_a_process_keeps_one_nvml_session_and_a_fork_opens_its_own(sim, monkeypatch):
+    calls = []
+    for name in "nvmlInit", "nvmlShutdown":
+        monkeypatch.setattr(pynvml, name, lambda name=name, real=getattr(pynvml, name): calls.append(name) or real())  # noqa: B008
+    for _ in range(3):
+        nvml.refreshed(nvml.inventory().cards[0])
+    assert calls == ["nvmlInit"]
+    if not (child := os.fork()):
+        os._exit(len(nvml.inventory().cards) * 10 + len(calls))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 42
+    pynvml.nvmlShutdown()  # as another library may
+    assert len(nvml.inventory().cards) == 4
+
+
+def test_the_drivers_reserve_is_not_use_and_mps_clients_are_holders(sim):
+    sim.machine([{"reserved_mib": 1500}, {"foreign": [{"pid": 4242, "mib": 200, "mps": True}]}])
+    reserved, shared = nvml.inventory().cards
+    assert (idle.why_busy(reserved), reserved.free) == (None, (15360 - 1500) * MIB)
+    assert "pid 4242" in idle.why_busy(shared)
+
+
+@pytest.mark.parametrize("trouble", ["symlink", "folder", "read-only"])
+def test_a_lock_file_that_cannot_be_used_costs_no_card(sim, tmp_path, monkeypatch, trouble):
+    (card, *_), target = nvml.inventory().cards, tmp_path / "target"
+    monkeypatch.setattr(idle, "_LOCK_FOLDER", "/proc" if trouble == "read-only" else str(tmp_path))
+    lock = tmp_path / f"raygpu-{card.uuid}.lock"
+    lock.mkdir() if trouble == "folder" else lock.symlink_to(target)
+    assert idle.Claims().take([card]) == ([card], [])
+    assert not target.exists()
+
+
+@pytest.mark.parametrize(("mask", "cards"), [("0,1,2,3,4,5,6,7", [0, 1]), ("1,0,2", [1, 0]), ("1,2,3", None)])
+def test_a_mask_may_run_past_the_last_card_where_ray_and_cuda_agree(sim, mask, cards):
+    sim.machine(2)
+    if cards is None:
+        with pytest.raises(GpuRequestError, match="bad-mask"):
+            Machine.here(mask).granted()
+    else:
+        assert [card.index for card in Machine.here(mask).granted()] == cards
+
+
+@pytest.mark.parametrize(
+    ("variables", "mask", "cards"),
+    [
+        ({}, None, []),
+        ({}, "1", [1]),
+        ({"SLURM_JOB_GPUS": "1,3", "SLURM_GPUS_ON_NODE": "2"}, None, [1, 3]),
+        ({"SLURM_JOB_GPUS": "4,5,6,7"}, None, [0, 1, 2, 3]),
+        ({"SLURM_JOB_GPUS": "1,3", "SLURM_STEP_ID": "0"}, None, []),
+        ({"SLURM_JOB_GPUS": "1,3", "SLURM_STEP_ID": "0", "SLURM_STEP_GPUS": "3"}, None, [3]),
+    ],
+    ids=["no gpu", "own mask", "no cgroups", "cgroups", "step with gres none", "step"],
+)
+def test_without_a_mask_slurms_variables_say_what_was_granted(sim, variables, mask, cards):
+    os.environ.update(variables, SLURM_JOB_ID="7")
+    assert [card.index for card in Machine.here(mask).granted()] == cards
+
+
+def test_a_drained_card_keeps_its_number():
+    cards = Card(0, "GPU-b"), Card(1, "GPU-c")
+    machine = Machine("host", Inventory("ok", cards)).as_first_seen(["GPU-a", "GPU-b", "GPU-c"])
+    assert machine.cards == (Card(0, "GPU-a", lost=True), Card(1, "GPU-b"), Card(2, "GPU-c"))
+
+
+def test_ray_gets_numbers_even_beside_a_lost_card(sim):
+    sim.machine([{"lost": True}, {}, {}, {}])
+    machine = Machine.here("2")
+    assert mask_for_ray(machine.granted(), machine)["CUDA_VISIBLE_DEVICES"] == "1"
+
+
+def test_a_mask_of_numbers_stays_on_its_card_here_and_in_children(sim):
+    def seen_by_children():
+        command = [sys.executable, "-c", "import os; print(os.environ['CUDA_VISIBLE_DEVICES'], end='')"]
+        masks = {subprocess.check_output(command, text=True, **own) for own in ({}, {"env": dict(os.environ)})}
+        process = multiprocessing.get_context("spawn").Process(
+            target=os.system, args=["printenv CUDA_VISIBLE_DEVICES >m"]
+        )
+        process.start()
+        process.join()
+        return masks | {Path("m").read_text().strip()}
+
+    machine = Machine.here(None)
+    set_variables({"CUDA_VISIBLE_DEVICES": "2"})
+    uuid_mask.bind({"2": machine.cards[2].uuid}, machine)
+    assert seen_by_children() == {"2"}
+    sim.machine([{"lost": True}, {}, {}, {}])
+    assert seen_by_children() == {machine.cards[2].uuid}
+    torch.zeros(1, device="cuda")
+    assert (sim.cards(), os.environ["CUDA_VISIBLE_DEVICES"]) == ({2}, "2")
+
+
+@pytest.mark.parametrize("shadow", ["pynvml/__init__.py", "pynvml.py"])
+def test_an_old_pynvml_is_named_with_the_fix(python, tmp_path, shadow):
+    (path := tmp_path / "site" / shadow).parent.mkdir(parents=True)
+    path.write_text(Path(pynvml.__file__).read_text() if "/" in shadow else "def nvmlInit(): pass")
+    variables = {"PYTHONPATH": f"{tmp_path / 'site'}:{os.environ['PYTHONPATH']}"}
+    done = python("-m", "raygpu", "doctor", "--device-ids", "0", env=variables, status=1)
+    assert (done.stdout.count("[old-pynvml]"), done.stderr) == (1, "")
+    assert "pip uninstall -y pynvml" in done.stdout

@@ -48,6 +48,13 @@ def test_a_hung_card_delays_no_other_and_each_problem_is_listed_once(sim):
     assert "NVML counts 3, Ray 3, torch 0: CUDA skips GPU 0, 1, or fails to start" in text
 
 
+def test_a_nearly_full_card_is_left_alone_unless_it_is_named(sim):
+    sim.machine([{"foreign": [{"pid": 4242, "mib": 14800}]}, {}])
+    assert column(doctor("--json"), "verdict") == ["busy", "ok"]
+    assert sim.cards() == {1}
+    assert column(doctor("--json", "--device-ids", "0"), "verdict") == ["ok", "not checked"]
+
+
 def test_device_ids_limit_the_cards_that_are_touched(sim):
     sim.machine([DEAD, {}, {}, {}])
     assert column(doctor("--json", "--device-ids", "2-3"), "verdict") == ["not checked"] * 2 + ["ok"] * 2
@@ -66,6 +73,7 @@ def test_a_mask_that_is_counted_in_three_ways_is_explained(sim):
     ("variables", "machine", "codes"),
     [
         ({"SLURM_JOB_ID": "7", "CUDA_VISIBLE_DEVICES": ""}, {}, ["no-gpu-granted"]),
+        ({"SLURM_JOB_ID": "7"}, {}, ["no-gpu-granted"]),
         ({"CUDA_VISIBLE_DEVICES": "cuda:0"}, {}, ["bad-mask"]),
         ({}, {"driver": "not_loaded"}, ["no-driver"]),
         ({}, {"cuda_driver_version": 12020}, ["driver-too-old"]),

@@ -314,3 +314,21 @@ def test_a_local_learner_takes_the_card_that_its_job_has_reserved(sim, grow):
     submit = f"ray job submit --address http://{head.webui_url} --entrypoint-num-gpus 1 --".split()
     subprocess.run([*submit, "raygpu", "run", "--wait-timeout-s", "9", os.path.abspath("script.py")], check=True)
     assert sim.cards("compute") == {0}
+
+
+def test_a_node_that_dies_during_steering_holds_up_no_other(sim, grow, monkeypatch):
+    from raygpu._cluster import steering
+
+    def dies_first(bundles, real=steering.read_places):
+        if not raylets:
+            return real(bundles)
+        raylets.pop().kill()  # Ray itself notices this only after many seconds
+        places = real(bundles)
+        known_dead.append(not all(node["Alive"] for node in ray.nodes()))
+        return places
+
+    grow(2)
+    raylets, known_dead = [grow(2, "doomed").all_processes["raylet"][0].process], []
+    monkeypatch.setattr(steering, "read_places", dies_first)
+    sweep({"device_ids": [1]}, 2)
+    assert (places(sim), known_dead) == ({("head", 1)}, [False])

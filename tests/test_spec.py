@@ -157,3 +157,25 @@ raygpu.GpuSpec(device_ids=[2])
 print(sorted({"ray", "torch", "click", "rich"} & sys.modules.keys()), before == dict(os.environ))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[] True"
+
+
+@pytest.mark.parametrize(
+    ("given", "parsed"),
+    [("2-3", (2, 3)), ({"gpu-07": "1", "gpu-08": []}, {"gpu-07": (1,)}), ([], None), ("", None), ({}, None)],
+)
+def test_exclusions_take_the_forms_of_device_ids_and_may_be_empty(given, parsed):
+    spec = GpuSpec(exclude_device_ids=given)
+    assert spec.exclude_device_ids == parsed
+    assert {GpuSpec.model_validate_json(spec.model_dump_json())} == {spec}
+
+
+@pytest.mark.parametrize(("given", "words"), [("idle", "names no card"), (3, "bare integer"), ("cuda:1", "numbering")])
+def test_a_bad_exclusion_is_refused(given, words):
+    with pytest.raises(ValidationError, match=words):
+        GpuSpec(exclude_device_ids=given)
+
+
+def test_a_spec_that_was_pickled_before_a_field_existed_gets_its_default():
+    old = GpuSpec(device_ids=[1])
+    del vars(old)["exclude_device_ids"]
+    assert pickle.loads(pickle.dumps(old)) == GpuSpec(device_ids=[1])

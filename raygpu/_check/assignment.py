@@ -2,51 +2,39 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import reprlib
 import socket
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import ray
 
+from raygpu._check import diagnosis, numbering, probe, selection
 from raygpu._check.examine import fault_at
-from raygpu._check.order import Fault, Order, Pin, Seat, ids_for_node, node_names
-from raygpu._devices.machine import Machine, names
-from raygpu._devices.mask import MASK, bad_mask, is_clean
+from raygpu._check.order import Fault, Limit, Order, Seat, allows, node_names
+from raygpu._devices import idle, libcuda, nvml, uuid_mask
+from raygpu._devices.machine import Machine
+from raygpu._devices.mask import HIP_MASK, MASK, bad_mask, is_clean
 from raygpu._devices.nvml import Card
 from raygpu.errors import Finding
 
 _NO_MASK = "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"  # for code that picks its card itself
-
-
-def raylet_entries() -> list[str] | None:
-    """The mask that this worker's node was started with, split as Ray splits it."""
-    # Private, but the variable itself is overwritten (or, before Ray 2.56, blanked) before any task runs.
-    entries: list[str] | None = ray._private.worker.global_worker.original_visible_accelerator_ids["GPU"]
-    return entries
+_EXIT_WAIT_S = 3.0  # for the process of the card's previous task to end
 
 
 def visible_entries() -> list[str] | None:
-    mask = os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get(MASK))
+    mask = os.environ.get(HIP_MASK, os.environ.get(MASK))
     return None if mask is None else mask.split(",")
 
 
-def cards_of(machine: Machine, ray_ids: Sequence[str], *, ask_cuda: bool = True) -> list[Card]:
-    """The cards behind Ray's ids. Where NVML does not know one, Ray's id stands in."""
-    found = machine.behind(ray_ids, ask_cuda=ask_cuda)
-    return [
-        card or (Card(int(each)) if each.strip().isdecimal() and not machine.cards else Card(name=f"Ray's id {each}"))
-        for each, card in zip(ray_ids, found, strict=True)
-    ]
-
-
-def allow_list(pins: Sequence[Pin]) -> Callable[[Card], bool]:
-    """The test of whether every pin allows a card of this node."""
+def allow_list(limits: Sequence[Limit]) -> Callable[[Card], bool]:
+    """The test of whether a card of this node may be used."""
     mine = node_names(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), socket.gethostname())
-    lists = [ids_for_node(pin, mine) for pin in pins]
-    return lambda card: all(any(names(each, card) for each in ids) for ids in lists)
+    return functools.partial(allows, limits, mine)
 
 
 def not_assigned(needed: float, reserved: int) -> Finding:
@@ -58,35 +46,87 @@ def not_assigned(needed: float, reserved: int) -> Finding:
 
 
 def take_seats(machine: Machine, order: Order) -> tuple[list[Seat], list[Fault]]:
-    """This worker's cards, and what is wrong with their assignment."""
-    ray_ids, pins = [str(each) for each in ray.get_gpu_ids()], order.pins
-    if len(ray_ids) < math.ceil(order.gpus):
-        return [], [fault_at(not_assigned(order.gpus, len(ray_ids)), machine.host, [])]
-    visible, granted = visible_entries(), raylet_entries()
-    if granted and not is_clean(granted[: len(machine.cards) or None]):
-        error = bad_mask(",".join(granted), "Ray and CUDA read the mask that this node was started with differently")
-        return [], [fault_at(error.findings[0], machine.host, [])]
-    ours, seen = set(ray_ids), set(visible or ())
-    widened = not seen <= set(granted or seen) or (order.alone and seen != ours and _NO_MASK not in os.environ)
-    if widened or (visible is not None and not ours <= seen):
-        return [], [fault_at(_changed_mask(visible, ray_ids), machine.host, [])]
+    """This worker's cards, and what is wrong with their assignment. From here on its mask means those cards."""
+    ray_ids, visible = [str(each) for each in ray.get_gpu_ids()], visible_entries()
+    if finding := _why_no_seats(machine, order, ray_ids, visible):
+        return [], [fault_at(finding, machine.host, [])]
+    is_limited = bool(order.pins) or machine.mask is not None
+    uuids = numbering.uuids_of_ray_ids(machine, ask_cuda=is_limited)
+    uuid_mask.bind(uuids, machine)
+    cards = numbering.cards_of(machine, ray_ids, uuids, ask_cuda=bool(order.pins))
     seats = [
         Seat(each, int(each) if visible is None else visible.index(each), card)
-        for each, card in zip(ray_ids, cards_of(machine, ray_ids, ask_cuda=bool(pins)), strict=True)
+        for each, card in zip(ray_ids, cards, strict=True)
     ]
     seats.sort(key=lambda seat: seat.ordinal)
-    allows = allow_list(pins)
-    finding = Finding(
-        "forbidden-device",
-        "Ray assigned a card that device_ids does not allow. CUDA was not started on it.",
-        "start Ray with only the allowed cards (raygpu.init(device_ids=...)), or raise max_retries.",
-    )
-    faults = [fault_at(finding, machine.host, [seat]) for seat in seats if not allows(seat.card)]
-    if pins and not faults and seen != ours:
-        in_sight = machine.cards if visible is None else cards_of(machine, visible)
-        if not all(map(allows, in_sight)):  # not sure, as another rank may have been given that card
+    is_allowed = allow_list(order.pins)
+    forbidden = [seat for seat in seats if not is_allowed(seat.card) or machine.slurm_withholds(seat.card)]
+    faults = [fault_at(_forbidden(order), machine.host, [seat]) for seat in forbidden]
+    faults = faults or [fault_at(diagnosis.lost_card(), machine.host, [seat]) for seat in seats if seat.card.lost]
+    if not faults and set(visible or ()) != set(ray_ids):
+        # These faults are not sure, as the card may be another rank's.
+        in_sight = (
+            machine.cards if visible is None else numbering.cards_of(machine, visible, uuids, ask_cuda=is_limited)
+        )
+        if not all(map(is_allowed, in_sight)):
             faults = [replace(fault_at(_changed_mask(visible, ray_ids), machine.host, []), sure=False)]
+        elif visible and (lost := [each for each, card in zip(visible, in_sight, strict=True) if card.lost]):
+            faults = [replace(fault_at(diagnosis.lost_card(), machine.host, []), ray_ids=tuple(lost), sure=False)]
+    if not faults and order.mailbox is None:
+        return _in_plain_worker(machine, seats, order)
     return seats, faults
+
+
+def _why_no_seats(machine: Machine, order: Order, ray_ids: list[str], visible: list[str] | None) -> Finding | None:
+    if len(ray_ids) < math.ceil(order.gpus):
+        return not_assigned(order.gpus, len(ray_ids))
+    granted = numbering.raylet_entries()
+    if granted is None and machine.grant == ():  # `ray start` in a Slurm job that has no GPU
+        return diagnosis.why_no_gpu(machine)
+    if granted and not is_clean(granted[: len(machine.cards) or None]):
+        error = bad_mask(",".join(granted), "Ray and CUDA read the mask that this node was started with differently")
+        return error.findings[0]
+    ours, seen = set(ray_ids), set(visible or ())
+    widened = not seen <= set(granted or seen) or (order.alone and seen != ours and _NO_MASK not in os.environ)
+    return _changed_mask(visible, ray_ids) if widened or (visible is not None and not ours <= seen) else None
+
+
+def _forbidden(order: Order) -> Finding:
+    otherwise = "run the work through a wrapper, which places it" if order.mailbox is None else "raise max_retries"
+    return Finding(
+        "forbidden-device",
+        "Ray assigned a card that this job may not use. CUDA was not started on it.",
+        f"start Ray with only the allowed cards (raygpu.init(device_ids=...)), or {otherwise}.",
+    )
+
+
+def _in_plain_worker(machine: Machine, seats: list[Seat], order: Order) -> tuple[list[Seat], list[Fault]]:
+    """raygpu did not place this process, and Ray may have used it for other tasks before."""
+    tied = libcuda.initialised_uuids()
+    whole = [seat for seat in seats if seat.card.index is not None and seat.card.uuid and not seat.card.mig]
+    if tied and (strays := [seat for seat in whole if seat.card.uuid not in tied]):
+        finding = Finding(
+            "forbidden-device",
+            "earlier work in this process started CUDA on other cards, so it cannot reach the one that Ray assigned.",
+            "give each GPU task a process of its own (max_calls=1), which is Ray's default.",
+        )
+        return seats, [fault_at(finding, machine.host, strays)]
+    if tied:
+        seats = [replace(seat, ordinal=tied.index(str(seat.card.uuid))) if seat in whole else seat for seat in seats]
+    if selection.of_job().device_ids == "idle" and not probe.is_started():
+        return seats, [fault_at(_forbidden(order), machine.host, [s]) for s in seats if _is_a_strangers(s.card)]
+    return seats, []
+
+
+def _is_a_strangers(card: Card) -> bool:
+    """Ray's workers do not count, since tasks may share a card. Without a name, a holder has to outlast a wait."""
+    deadline = time.monotonic() + _EXIT_WAIT_S
+    while idle.why_busy(card, [os.getpid(), *(h.pid for h in card.holders if (h.command or "").startswith("ray::"))]):
+        if time.monotonic() > deadline:
+            return True
+        time.sleep(_EXIT_WAIT_S / 10)
+        card = nvml.refreshed(card)
+    return False
 
 
 def _changed_mask(visible: Sequence[str] | None, ray_ids: Sequence[str]) -> Finding:

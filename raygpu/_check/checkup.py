@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from raygpu._check import diagnosis, probe
 from raygpu._check.examine import Examination, fault_at
 from raygpu._check.order import Needs, Seat
-from raygpu._devices import libcuda
+from raygpu._devices import idle, libcuda, nvml
 from raygpu._devices.ids import Ids
 from raygpu._devices.machine import Machine
 from raygpu._devices.mask import MASK, is_clean, meaning
@@ -40,12 +40,25 @@ class Checkup:
 
 
 def of_cards(
-    machine: Machine, cards: Mapping[str, Card], timeout_s: float, progress: Progress | None = None
+    machine: Machine,
+    cards: Mapping[str, Card],
+    timeout_s: float,
+    progress: Progress | None = None,
+    *,
+    named: bool = False,
 ) -> Checkup:
-    """Check these cards, each under the mask entry that is its key."""
+    """Check these cards, each under the mask entry that is its key. A nearly full one has to be `named`."""
     checkup = Checkup(machine, probe.build(), [Row(card, NOT_GRANTED) for card in machine.cards])
     seats = [Seat(entry, ordinal, card) for ordinal, (entry, card) in enumerate(cards.items())]
-    working = [seat for seat in seats if not seat.card.lost]
+    full = [] if named else [seat for seat in seats if idle.is_nearly_full(seat.card)]
+    working = [seat for seat in seats if not seat.card.lost and seat not in full]
+    if full:
+        checkup.notes.append(
+            f"GPU {listed([seat.card.id for seat in full])} is nearly full, and a check could crash the job on it. "
+            "To check it anyway, name it in --device-ids."
+        )
+    if old := nvml.old_binding():
+        checkup.findings.append(replace(old, node=machine.host))
     faults = [fault_at(diagnosis.lost_card(), machine.host, [seat]) for seat in seats if seat.card.lost]
     if checkup.build.has_gpu_support:
         faults += Examination(machine, working, Needs(timeout_s=timeout_s)).in_children(progress=progress)
@@ -54,7 +67,7 @@ def of_cards(
         faults.append(replace(fault_at(finding, machine.host, []), ray_ids=tuple(seat.ray_id for seat in working)))
     verdicts = {entry: fault.finding.code for fault in faults for entry in fault.ray_ids}
     for seat in seats:
-        set_verdict(checkup, seat.card, verdicts.get(seat.ray_id, OK))
+        set_verdict(checkup, seat.card, BUSY if seat in full else verdicts.get(seat.ray_id, OK))
     for finding in sorted((fault.finding for fault in faults), key=lambda each: str(each.device).zfill(9)):
         is_general = finding.scope in (Scope.NODE, Scope.REQUEST)
         checkup.findings.append(replace(finding, device=None, model=None) if is_general else finding)
@@ -87,10 +100,13 @@ def of_this_machine(mask: str | None, ids: Ids | None, timeout_s: float, progres
     unlisted = not machine.cards and not any(each.scope is Scope.REQUEST for each in findings)
     if unlisted:  # NVML never decides: Jetson and ROCm machines have none
         cards = {str(each): Card(each) for each in ids or meaning(mask) or (0,) if isinstance(each, int)} or cards
-    checkup = of_cards(machine, cards, timeout_s, progress)
+    checkup = of_cards(machine, cards, timeout_s, progress, named=ids is not None)
     if unlisted and any(row.verdict == OK for row in checkup.rows):
         findings = []
-        checkup.notes.append("NVML shows no card, and yet CUDA works. Start Ray with num_gpus, as it counts by NVML.")
+        if not (machine.has_rocm or nvml.old_binding()):
+            checkup.notes.append(
+                "NVML shows no card, and yet CUDA works. Start Ray with num_gpus, as it counts by NVML."
+            )
     elif unlisted:
         checkup.rows.clear()
         findings = [each for each in findings if each.code not in {other.code for other in checkup.findings}]
@@ -107,7 +123,8 @@ def _count(checkup: Checkup, granted: list[Card], *, ask_cuda: bool) -> None:
     mask, present = machine.mask, len(machine.cards)
     ask_cuda = ask_cuda and not any(row.verdict == "check-timeout" for row in rows)
     seen = libcuda.uuids_under({}) or [] if ask_cuda else None
-    presumed = granted if mask is not None else machine.behind(range(present), ask_cuda=False)
+    presumed: Sequence[Card | None] = granted if mask is not None else machine.behind(range(present), ask_cuda=False)
+    presumed = [card for card in presumed if not (card and card.lost)]
     order = seen or [card.uuid or "" if card else "" for card in presumed]
     for row in rows:
         row.cuda_number = order.index(row.card.uuid) if row.card.uuid and row.card.uuid in order else None
@@ -117,6 +134,8 @@ def _count(checkup: Checkup, granted: list[Card], *, ask_cuda: bool) -> None:
     checkup.counts = {"nvml": present, "ray": in_ray, "torch": in_torch}
 
     reasons = []
+    if mask is None and len(granted) < present:
+        checkup.notes.append(f"Slurm granted {machine.listing(granted)}, and left the other cards in sight.")
     if mask is not None and len(granted) < present:
         reasons.append(f"NVML ignores {MASK}={mask!r}")
     if mask and not is_clean(mask.split(",")):
@@ -124,8 +143,8 @@ def _count(checkup: Checkup, granted: list[Card], *, ask_cuda: bool) -> None:
         reasons.append(f"Ray only splits {mask!r} at commas, and CUDA stops at what it cannot read{meant}")
     if node_fault:
         reasons.append(f"torch can use none ({node_fault.code})")
-    elif bad := [row.card.id for row in rows if row.verdict not in (OK, NOT_GRANTED, NOT_CHECKED)]:
+    elif bad := [row.card.id for row in rows if row.verdict not in (OK, BUSY, NOT_GRANTED, NOT_CHECKED)]:
         reasons.append(f"CUDA skips GPU {listed(bad)}, or fails to start in any process that can see it")
-    if len({present, in_ray, in_ray if in_torch is None else in_torch}) > 1:
+    if not machine.has_rocm and len({present, in_ray, in_ray if in_torch is None else in_torch}) > 1:
         counts = f"NVML counts {present}, Ray {in_ray}" + ("" if in_torch is None else f", torch {in_torch}")
         checkup.notes.append(f"{counts}: {'; '.join(reasons) or 'CUDA did not start with all cards visible'}.")

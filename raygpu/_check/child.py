@@ -17,13 +17,14 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from raygpu._check import probe
 from raygpu._check.order import Needs
 from raygpu._check.probe import Build, Failure
-from raygpu._devices import libcuda
+from raygpu._devices import libcuda, uuid_mask
 from raygpu._devices.environment import set_variables
-from raygpu._devices.mask import MASK
+from raygpu._devices.mask import HIP_MASK, MASK
 
 _POLL_S = 0.01
 _IMPORT_ALLOWANCE_S = 600  # torch on a cold network file system
@@ -66,11 +67,12 @@ class _Child:
 
     def __init__(self, stack: contextlib.ExitStack, entry: str, needs: Needs, *, fork: bool) -> None:
         self._needs = needs
-        self._output = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._path = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)), "answers")
+        self._output = stack.enter_context(self._path.open("wb"))
         self._deadline = time.monotonic() + _IMPORT_ALLOWANCE_S
         self._status: int | None = None
         self.process: subprocess.Popen[bytes] | None = None
-        mask = {"HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else MASK: entry}
+        mask = {HIP_MASK: entry} if HIP_MASK in os.environ else {MASK: uuid_mask.for_cuda(entry)}
         if fork:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about Ray's threads, none of which the child needs
@@ -95,7 +97,7 @@ class _Child:
     def result(self) -> Result | None:
         """None while the child is at work."""
         status = self._poll()
-        text = os.pread(self._output.fileno(), 1 << 20, 0)
+        text = self._path.read_bytes()
         answers: list[Result] = [pickle.loads(bytes.fromhex(each.decode())) for each in text.split(b"\0")[1:-1:2]]
         if answers:
             allowed_s = 3 * self._needs.timeout_s + self._needs.memory_wait_s + _EXIT_ALLOWANCE_S
@@ -106,7 +108,7 @@ class _Child:
             return answers[1]
         build = answers[0].build if answers else Build()
         # With no status it is stuck in the kernel, where even its watchdog cannot end it.
-        if status is None or status == -signal.SIGALRM:
+        if status is None or (status < 0 and -status == signal.SIGALRM):
             return Result(build, Failure("hang"))
         how = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         last_line = text.rpartition(b"\0")[2].decode(errors="replace").strip().rpartition("\n")[2]
@@ -124,13 +126,18 @@ class _Child:
         return self._status
 
     def _end(self) -> None:
-        if self._poll() is None:
+        if self.process:
+            self.process.kill()
+        elif self._poll() is None:
             os.kill(self._pid, signal.SIGKILL)
 
 
 @contextlib.contextmanager
 def _alarm(timeout_s: float) -> Iterator[None]:
     """The signal's default action ends the child, with no need for the GIL that a hung call holds."""
+    if not hasattr(signal, "setitimer"):  # on Windows the parent's deadline has to do
+        yield
+        return
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_REAL, timeout_s)
     try:

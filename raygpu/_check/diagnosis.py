@@ -6,27 +6,21 @@ To recognise a new CUDA message, add a row to `_MESSAGES`.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from raygpu._check import platforms, wheels
 from raygpu._check.order import Needs
 from raygpu._check.probe import Build, Failure
 from raygpu._devices.machine import Machine
-from raygpu._devices.mask import MASK, meaning
-from raygpu._devices.nvml import HANG_FIX, Card
+from raygpu._devices.mask import MASK
+from raygpu._devices.nvml import HANG_FIX, Card, old_binding
 from raygpu._devices.sizes import rough_size
-from raygpu.errors import Finding, listed
+from raygpu.errors import Finding, listed, printable
 
 _MINIMUM_DRIVER = {11: 450, 12: 525, 13: 580}
-# PyTorch's indexes in order of choice, each with its CUDA major and the oldest and newest card that it serves.
-_WHEELS = [
-    ("cu130", 13, (7, 5), (99, 0)),
-    ("cu126", 12, (5, 0), (9, 0)),
-    ("cu128", 12, (7, 5), (12, 1)),
-    ("cu118", 11, (5, 0), (9, 0)),
-]
 _REPORT_CARD = (
-    "leave the card out of device_ids, and tell the machine's administrator (`nvidia-smi -q`, Xid in `dmesg`)."
+    "stay off the card with exclude_device_ids, and tell the administrator (`nvidia-smi -q`, Xid in `dmesg`)."
 )
 _INSTALL_DRIVER = "install and load the NVIDIA driver until `nvidia-smi` works, or run on a machine with a GPU."
 _PASS_TO_CONTAINER = (
@@ -46,21 +40,29 @@ class Evidence:
 def diagnose(evidence: Evidence) -> Finding:
     """The finding for a failed probe, without its place."""
     failure = evidence.failure
+    explain = _STAGES.get(failure.stage)
+    explain = explain or next((rule for pattern, rule in _MESSAGES if re.search(pattern, failure.text)), _other)
+    finding = platforms.fitted(explain(evidence), evidence.machine, is_rocm_build=bool(evidence.build.hip))
     if failure.stage in _STAGES:
-        return _STAGES[failure.stage](evidence)
-    explain = next((rule for pattern, rule in _MESSAGES if re.search(pattern, failure.text)), _other)
-    finding = explain(evidence)
-    first_line = failure.text.strip().partition("\n")[0][:300]
+        return finding
+    first_line = printable(failure.text.strip().partition("\n")[0][:300])
     return Finding(finding.code, f'{finding.found} torch says: "{first_line}"'.strip(), finding.fix)
 
 
 def why_no_gpu(machine: Machine) -> Finding | None:
     """Why a machine offers no GPU at all; None if it does offer one."""
+    finding = _why_no_gpu(machine)
+    return finding and platforms.fitted(finding, machine)
+
+
+def _why_no_gpu(machine: Machine) -> Finding | None:
     inventory = machine.inventory
-    nothing = meaning(machine.mask) == ()
+    nothing = machine.grant == ()
     if machine.slurm_job and not machine.slurm_gave_gpus and (nothing or not inventory.cards):
         found = f"Slurm job {machine.slurm_job} was given no GPU."
         fix = "request one: `#SBATCH --gres=gpu:1` or `srun --gpus=1`, on a partition that has GPUs."
+        if inventory.cards:
+            fix += f" If this cluster does not schedule GPUs, and the node is yours, name its cards in {MASK}."
         return Finding("no-gpu-granted", found, fix)
     if driver_fault := _driver_state(machine):
         return driver_fault
@@ -81,13 +83,14 @@ def none_in_ray(machine: Machine) -> Finding:
     return why_no_gpu(machine) or Finding("insufficient-resources", found, "start Ray without num_gpus=0.")
 
 
-def cpu_only(build: Build, machine: Machine) -> Finding:
-    command = _reinstall(machine.cards, machine.inventory.cuda or 12000)
-    fix = f"install a CUDA build ({command or _reinstall((), None)})."
+def cpu_only(build: Build, machine: Machine, card: Card | None = None) -> Finding:
+    command = _reinstall(machine, machine.inventory.cuda, card)
+    fix = f"install a CUDA build ({command})." if command else _no_build(machine, card)
+    found = f"torch {build.version} is a CPU-only build."
     if build.import_error:
+        found = f"torch cannot be imported: {build.import_error}"
         fix += ' If the work uses another framework, set check="off".'
-        return Finding("cpu-only-torch", f"torch cannot be imported: {build.import_error}", fix)
-    return Finding("cpu-only-torch", f"torch {build.version} is a CPU-only build.", fix)
+    return platforms.fitted(Finding("cpu-only-torch", found, fix), machine)
 
 
 def lost_card() -> Finding:
@@ -115,18 +118,18 @@ def crashed(how: str) -> Finding:
     return Finding("cuda-error", f"the process that was checking CUDA {how}", fix)
 
 
-def _reinstall(cards: Sequence[Card], driver_cuda: int | None) -> str | None:
-    """The command for the build that the driver can run and that serves most of these cards; None if it serves none."""
-    known = [card.capability for card in cards if card.capability]
-    served = {
-        index: sum(oldest <= each <= newest for each in known)
-        for index, major, oldest, newest in _WHEELS
-        if not driver_cuda or major <= driver_cuda // 1000
-    }
-    best = max(served, key=served.__getitem__, default=None)
-    if best is None or (known and not served[best]):
-        return None
-    return f"pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/{best}"
+def _reinstall(machine: Machine, driver_cuda: int | None, card: Card | None) -> str | None:
+    """A command that serves all the machine's cards or, failing that, the card in question."""
+    command = wheels.install_command(machine.cards, driver_cuda, is_arm=machine.is_arm)
+    if command is None and card and card.capability:
+        return wheels.install_command([card], driver_cuda, is_arm=machine.is_arm)
+    return command
+
+
+def _no_build(machine: Machine, card: Card | None) -> str:
+    if _reinstall(machine, 99_000, card):
+        return "update the NVIDIA driver: no build of torch for this one serves the card."
+    return "no single build of torch serves these cards; stay off the oldest with exclude_device_ids."
 
 
 def _held_by(card: Card) -> str:
@@ -135,6 +138,8 @@ def _held_by(card: Card) -> str:
 
 def _driver_state(machine: Machine) -> Finding | None:
     state = machine.inventory.state
+    if state == "old-pynvml":
+        return old_binding() or Finding("old-pynvml", "the node's pynvml is too old.", "run `raygpu doctor` there.")
     if state == "mismatch":
         return _mismatch_finding()
     if state == "unknown":
@@ -176,7 +181,7 @@ def _too_old(evidence: Evidence) -> Finding:
         f"; driver {inventory.driver or 'of unknown version'} supports up to CUDA {major}.{supported % 1000 // 10}."
     )
     fix = f"update the driver to {minimum} or later." if minimum else "update the driver."
-    if command := _reinstall(evidence.machine.cards, supported):
+    if command := _reinstall(evidence.machine, supported, evidence.card):
         fix = f"install a CUDA {major} build ({command}), or {fix}"
     return Finding("driver-too-old", found, fix)
 
@@ -185,10 +190,11 @@ def _no_kernels(evidence: Evidence) -> Finding:
     build, capability = evidence.build, evidence.card.capability
     found = f"torch {build.version} has kernels for {', '.join(build.architectures) or 'other cards'}"
     found += f"; the card is sm_{capability[0]}{capability[1]}." if capability else "."
-    if not (command := _reinstall([evidence.card], evidence.machine.inventory.cuda)):
-        fix = "leave the card out of device_ids: no current torch supports it on this driver."
+    if not (command := _reinstall(evidence.machine, evidence.machine.inventory.cuda, evidence.card)):
+        fix = "stay off the card with exclude_device_ids: no build of torch serves it on this driver."
         return Finding("unsupported-gpu", found, fix)
-    return Finding("unsupported-gpu", found, f"install a build for it ({command}), or leave it out of device_ids.")
+    fix = f"install a build for it ({command}), or stay off it with exclude_device_ids."
+    return Finding("unsupported-gpu", found, fix)
 
 
 def _broken(evidence: Evidence) -> Finding:
@@ -199,7 +205,7 @@ def _broken(evidence: Evidence) -> Finding:
 def _busy(evidence: Evidence) -> Finding:
     card = evidence.card
     if card.compute_mode == "prohibited":
-        fix = f"choose another card, or have an administrator run `nvidia-smi -i {card.id} -c DEFAULT`."
+        fix = f"stay off it with exclude_device_ids, or have an administrator run `nvidia-smi -i {card.id} -c DEFAULT`."
         return Finding("device-busy", "the card's compute mode prohibits every process.", fix)
     mode = "the card is in exclusive-process mode. " if card.compute_mode == "exclusive" else ""
     fix = 'wait for the holder, or choose other cards (device_ids="idle"). An exclusive card takes only one worker.'
@@ -208,10 +214,14 @@ def _busy(evidence: Evidence) -> Finding:
 
 def _no_device(evidence: Evidence) -> Finding:
     machine = evidence.machine
-    if any(card.lost for card in machine.cards) and evidence.card.uuid is None:
+    if evidence.card.lost or (any(card.lost for card in machine.cards) and evidence.card.uuid is None):
         return lost_card()
     if not evidence.build.hip and (reason := why_no_gpu(machine)):
         return reason
+    if evidence.build.hip:
+        return Finding(
+            "no-device", "ROCm finds no card.", "see that `rocm-smi` lists it, and that you may open /dev/kfd."
+        )
     if evidence.card.uuid is None:
         found = f"Ray assigned a card that does not exist; the machine has {machine.listing()}."
         return Finding("no-device", found, "start Ray without num_gpus, so that it counts the cards itself.")
@@ -251,7 +261,7 @@ _MESSAGES: list[tuple[str, _Rule]] = [
 ]
 
 _STAGES: dict[str, _Rule] = {
-    "build": lambda e: cpu_only(e.build, e.machine),
+    "build": lambda e: cpu_only(e.build, e.machine, e.card),
     "identity": lambda e: Finding(
         "forbidden-device",
         f"CUDA opened {e.failure.text}, which is not the card that was allowed.",

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from raygpu._devices.ids import Ids
+from raygpu._devices.machine import names
 from raygpu._devices.nvml import Card
 from raygpu.errors import Finding
 
@@ -16,6 +17,16 @@ if TYPE_CHECKING:
 Mode = Literal["worker", "subprocess", "off"]
 Pin = Ids | dict[str, Ids]
 """An allow-list: for every node, or by node."""
+
+
+@dataclass(frozen=True)
+class Excluded:
+    """Cards to stay off."""
+
+    ids: Pin
+
+
+Limit = Pin | Excluded
 
 
 @dataclass(frozen=True)
@@ -34,7 +45,7 @@ class Order:
 
     gpus: float
     mode: Mode = "worker"
-    pins: tuple[Pin, ...] = ()
+    pins: tuple[Limit, ...] = ()
     needs: Needs = Needs()
     isolate: bool = False
     """Try each card in a child first: when CUDA fails to start, it does not say which card is to blame."""
@@ -105,6 +116,27 @@ class Usage:
     """False when the work was cut short, so that an untouched card proves nothing."""
 
 
+@dataclass(frozen=True)
+class VariableSet:
+    """The user's code has set an environment variable to no effect."""
+
+    key: str
+    role: str
+    name: str
+    value: str | None
+
+
+@dataclass(frozen=True)
+class InnerTrainer:
+    """A trial has begun to wait for a trainer that needs these bundles or, with none, has stopped waiting."""
+
+    key: str
+    bundles: tuple[dict[str, float], ...] = ()
+
+
+Message = Outcome | Usage | VariableSet | InnerTrainer
+
+
 def ids_for_node(pin: Pin, node_names: Sequence[str]) -> Ids:
     """A node's part of an allow-list. `node_names` go from the most specific to the least."""
     if not isinstance(pin, dict):
@@ -120,3 +152,12 @@ def names_node(name: str, node_names: Sequence[str]) -> bool:
 
 def node_names(node_id: str, ip: str, host: str) -> tuple[str, ...]:
     return node_id, ip, host, host.partition(".")[0]
+
+
+def allows(limits: Sequence[Limit], node_names: Sequence[str], card: Card) -> bool:
+    """Whether a card of this node is on every allow-list, and on no list of exclusions."""
+
+    def is_listed(pin: Pin) -> bool:
+        return any(names(each, card) for each in ids_for_node(pin, node_names))
+
+    return all(not is_listed(each.ids) if isinstance(each, Excluded) else is_listed(each) for each in limits)

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import faulthandler
-import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -62,17 +60,6 @@ def is_started() -> bool:
 
 def has_context(ordinal: int) -> bool:
     return is_started() and bool(sys.modules["torch"]._C._cuda_hasPrimaryContext(ordinal))
-
-
-@contextlib.contextmanager
-def watchdog(timeout_s: float) -> Iterator[None]:
-    """End this process if the block hangs. A hung CUDA call holds the GIL, so no Python thread could."""
-    with open(os.devnull, "w") as nowhere:
-        faulthandler.dump_traceback_later(timeout_s, exit=True, file=nowhere)
-        try:
-            yield
-        finally:
-            faulthandler.cancel_dump_traceback_later()
 
 
 def probe(

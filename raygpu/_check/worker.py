@@ -5,23 +5,23 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
+import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ray
 
-from raygpu._check import assignment, probe
+from raygpu._check import assignment, numbering, probe, variables
 from raygpu._check.examine import Examination
-from raygpu._check.order import Fault, Order, Outcome, Seat, Usage
+from raygpu._check.order import Fault, Message, Order, Outcome, Seat, Usage, VariableSet
 from raygpu._check.usage import Meter
-from raygpu._devices.machine import Machine
+from raygpu._check.watchdog import watchdog
+from raygpu._devices.environment import set_variables
 from raygpu._devices.mask import MASK
-from raygpu.errors import RayGpuError, error_for
-
-if TYPE_CHECKING:
-    import torch
+from raygpu.errors import RayGpuError
 
 CHECKS = "checks"
 """The mailbox topic for outcomes and usage."""
@@ -34,67 +34,88 @@ class Checked:
     order: Order
     seats: tuple[Seat, ...] = ()
     meter: Meter | None = None
+    task_id: str | None = None
+    """Set where the check holds for one task only, as Ray may give this process other work afterwards."""
 
 
 current: Checked | None = None
+verdicts: list[Outcome] = []
+"""What the last check came to, for a run whose mailbox has lost it."""
 at_stop: list[Callable[[], None]] = []
 """Called when a trial ends, since Ray ends its process without running exit handlers."""
+_watch: variables.Watch | None = None
 
 
 class CheckFailed(Exception):
-    """Stops a process whose check has failed, or its parent. The findings travel by the mailbox."""
+    """Stops a process whose check has failed, or its parent. Its arguments are the outcomes."""
+
+    def __str__(self) -> str:
+        return "a GPU check failed"
 
 
 def require_passed() -> None:
     if current is None:
-        raise CheckFailed("this process failed its GPU check")
+        raise CheckFailed(*verdicts)
 
 
-def get_device() -> torch.device:
-    """The checked device of this worker: its first GPU, or the CPU if the run chose that.
+def last_verdicts(_: object = None) -> list[Outcome]:
+    return verdicts
 
-    In a process that no raygpu wrapper started, the GPU that Ray assigned is checked first.
-    A process that holds none gets `not-assigned`, never the CPU in silence.
-    """
-    import torch
 
-    if current is None and (faults := check(Order(gpus=1))):
-        raise error_for([fault.finding for fault in faults])
-    assert current is not None
-    return torch.device("cuda", current.seats[0].ordinal) if current.seats else torch.device("cpu")
+def for_this_work() -> Checked | None:
+    """The check that was made for the worker, actor or task that is running now."""
+    return current if current and current.task_id in (None, _task_id()) else None
+
+
+def _task_id() -> str | None:
+    """None in an actor, which keeps its cards. A task's own threads have no id, so each call there is new work."""
+    context = ray.get_runtime_context() if ray.is_initialized() else None
+    if context is None or context.worker.mode != ray.WORKER_MODE or context.get_actor_id():
+        return None
+    return context.get_task_id() if threading.current_thread() is threading.main_thread() else uuid.uuid4().hex
 
 
 def check(order: Order, progress: Callable[[], int] = lambda: 0) -> list[Fault]:
     """Carry out an order, and post the outcome. `progress` counts the worker's reports so far."""
-    global current
+    global current, _watch
     finish()
     current = None
-    if not order.gpus:
-        os.environ[MASK] = ""
+    verdicts.clear()
+    if _watch:
+        _watch.restore()
+    was_started = probe.is_started()
+    if order.gpus:
+        outcome = _Check(order).run()
+        if not outcome.faults:
+            current = Checked(order, outcome.seats, Meter(outcome.seats), None if order.mailbox else _task_id())
+            if order.watch_use and current.meter:
+                current.meter.watch(progress, tell_usage)
+        conclude(order, outcome)
+    else:
+        set_variables({MASK: ""})
         current = Checked(order)
-        return []
-    outcome = _Check(order).run()
-    if not outcome.faults:
-        begin(order, outcome.seats, progress)
+    if current and order.mailbox:
+        _watch = variables.Watch(
+            lambda name, value: post(order, VariableSet(order.key, order.role, name, value)),
+            check_started_cuda=probe.is_started() and not was_started,
+        )
+    return [fault for each in verdicts for fault in each.faults]
+
+
+def check_for_verdicts(order: Order) -> list[Outcome]:
+    check(order)
+    return verdicts
+
+
+def conclude(order: Order, outcome: Outcome) -> None:
+    verdicts.append(outcome)
     post(order, outcome)
-    return list(outcome.faults)
-
-
-def begin(order: Order, seats: tuple[Seat, ...], progress: Callable[[], int] = lambda: 0) -> Checked:
-    """Note that this process has passed its check, and start measuring its use of the cards."""
-    global current
-    meter = Meter(seats)
-    current = Checked(order, seats, meter)
-    if order.watch_use:
-        meter.watch(progress, tell_usage)
-    return current
 
 
 def tell_usage(*, final: bool = False, conclusive: bool = True) -> None:
     if current and current.meter:
         order = current.order
-        with contextlib.suppress(ray.exceptions.RayError):  # the run may be over
-            post(order, Usage(order.key, order.role, current.meter.read(), final, conclusive))
+        post(order, Usage(order.key, order.role, current.meter.read(), final, conclusive))
 
 
 def finish(*, conclusive: bool = True) -> None:
@@ -115,10 +136,10 @@ def end_trial(*, conclusive: bool) -> None:
 def give_up(order: Order, error: RayGpuError) -> None:
     """Post a fault that came to light after the check, while the work was being set up."""
     seats = current.seats if current else ()
-    post(order, replace(opening(order), state="done", seats=seats, faults=tuple(map(Fault, error.findings))))
+    conclude(order, replace(opening(order), state="done", seats=seats, faults=tuple(map(Fault, error.findings))))
 
 
-def post(order: Order, message: Outcome | Usage) -> None:
+def post(order: Order, message: Message) -> None:
     if order.mailbox is not None:
         order.mailbox.post(CHECKS, message)
 
@@ -140,7 +161,7 @@ class _Check:
         if not ray.is_initialized():
             return self._done([Fault(assignment.not_assigned(order.gpus, 0))])
         with self._guard():
-            machine = Machine.here(os.environ.get(MASK))
+            machine = numbering.this_node()
         seats, faults = assignment.take_seats(machine, order)
         visible = assignment.visible_entries()
         sees_others = visible is None or len(visible) > len(seats)
@@ -165,7 +186,7 @@ class _Check:
             yield
             return
         self._tell("calling")
-        with probe.watchdog(self._order.needs.timeout_s):
+        with watchdog(self._order.needs.timeout_s):
             yield
 
     def _tell(self, state: Any, note: str = "", **changes: Any) -> None:

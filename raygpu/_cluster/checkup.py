@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +12,13 @@ import ray
 
 from raygpu._check import checkup, diagnosis
 from raygpu._check.checkup import Checkup, Progress
-from raygpu._check.order import Pin
+from raygpu._check.order import Pin, allows
 from raygpu._check.probe import Build
 from raygpu._cluster import hooks, pins, private, steering
 from raygpu._cluster.shipping import call_on
 from raygpu._cluster.survey import Survey, survey
 from raygpu._devices.machine import Machine
-from raygpu._devices.nvml import Inventory
+from raygpu._devices.nvml import Card, Inventory
 from raygpu.errors import Finding, RayGpuError, listed
 
 _START_S = 120.0  # for a worker to start and import torch
@@ -37,14 +38,14 @@ def of_cluster(pin: Pin | None, timeout_s: float, progress: Progress) -> tuple[l
     except RayGpuError as error:
         findings += error.findings
     wanted = {
-        node_id: {i: card for i, card in each.cards.items() if pins.allows([pin] if pin else [], names[node_id], card)}
+        node_id: {i: card for i, card in each.cards.items() if allows([pin] if pin else [], names[node_id], card)}
         for node_id, each in surveys.items()
     }
     with contextlib.ExitStack() as held:
         free = steering.reserve_free(wanted, held)  # so that no job lands on a card during its check
         futures = {
             node_id: call_on(
-                node_id, checkup.of_cards, each.machine, {i: wanted[node_id][i] for i in free[node_id]}, timeout_s
+                node_id, _on_node, each.machine, {i: wanted[node_id][i] for i in free[node_id]}, timeout_s, bool(pin)
             )
             for node_id, each in surveys.items()
         }
@@ -57,6 +58,11 @@ def of_cluster(pin: Pin | None, timeout_s: float, progress: Progress) -> tuple[l
             results[node_id], each, wanted[node_id].keys() - free[node_id], wanted[node_id].keys(), any(counts.values())
         )
     return list(results.values()), findings, _differences({i: results[i] for i in surveys if counts[i]})
+
+
+def _on_node(machine: Machine, cards: Mapping[str, Card], timeout_s: float, named: bool) -> Checkup:
+    by_uuid = {card.uuid if card.uuid and not card.mig else ray_id: card for ray_id, card in cards.items()}
+    return checkup.of_cards(machine, by_uuid, timeout_s, named=named)
 
 
 def _result(future: Any, host: str, timeout_s: float) -> Checkup:
@@ -99,7 +105,7 @@ def _differences(checkups: dict[str, Checkup]) -> list[str]:
         groups["torch", each.build.version].append(name)
         groups["driver", each.machine.inventory.driver].append(name)
         for row in each.rows:
-            if row.card.uuid and row.verdict != checkup.NOT_GRANTED:
+            if row.card.uuid and row.verdict != checkup.NOT_GRANTED and not row.card.is_divided:
                 homes[row.card.uuid].append(name)
     notes = []
     for part in ("torch", "driver"):

@@ -111,4 +111,4 @@ def _holder_on(node_id: str) -> Any:
             self.claims = new_claims()
             return self.claims.take(*args)
 
-    return ray.remote(RayGpuClaims).options(**on_node(node_id)).remote()
+    return ray.remote(RayGpuClaims).options(max_restarts=2, max_task_retries=2, **on_node(node_id)).remote()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import reprlib
 import time
 from collections.abc import Iterable
 
-from raygpu._check.order import Outcome, Usage
+from raygpu._check.order import Outcome, Usage, VariableSet
+from raygpu._check.variables import KEPT
 from raygpu._cluster.journal import Sink
 from raygpu._devices.nvml import Card
 from raygpu.errors import Finding, error_for
@@ -64,6 +66,23 @@ class Evidence:
         elif self._spec.if_unused == "warn" and attempt.findings:
             self._warn_once(attempt.findings)
 
+    def variable_set(self, message: VariableSet, worker: str) -> None:
+        """Each variable is named once a run."""
+        if (name := message.name) in self._warned:
+            return
+        self._warned.add(name)
+        setting = f"{name}={reprlib.repr(message.value)}"
+        if name in KEPT:
+            change = f"unsets {name}" if message.value is None else f"sets {setting}"
+            self._sink.say(f"{worker} {change}. That is ignored: a worker keeps the cards that Ray gave it.")
+            return
+        found = f"{setting} was set after raygpu's check had started CUDA, so it has no effect in this process."
+        fix = (
+            "export it before Ray starts, or put it in the runtime_env's env_vars; "
+            'or set check="subprocess", which leaves the start of CUDA to your code.'
+        )
+        self._sink.warn([Finding("late-setting", found, fix, worker=worker)])
+
     def ended(self, key: str, role: str | None = None) -> None:
         """Close the attempts under a key, or just one of them."""
         attempts = self._open.get(key, {})
@@ -80,10 +99,10 @@ class Evidence:
             raise error_for(findings)
 
     def saw_cards(self, node_id: str, host: str, cards: Iterable[Card]) -> None:
-        """Warn when two nodes advertise one card, as pods on the same host do."""
+        """Warn when two nodes advertise one card, as pods with no GPU limit do."""
         for card in cards:
             first_id, first_host = self._homes.setdefault(card.uuid, (node_id, host)) if card.uuid else (node_id, "")
-            if first_id != node_id:
+            if first_id != node_id and not card.is_divided:
                 found = f"nodes {first_host} ({first_id[:8]}) and {host} ({node_id[:8]}) both advertise {card.uuid}."
                 fix = "give each node its own cards, with a GPU limit for each pod or a mask for each `ray start`."
                 self._warn_once([Finding("shared-device", found, fix, host, card.id)])

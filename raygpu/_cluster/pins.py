@@ -9,8 +9,9 @@ from typing import Any
 
 import ray
 
-from raygpu._check.order import Pin, ids_for_node, names_node, node_names
+from raygpu._check.order import Excluded, Limit, Pin, allows, ids_for_node, names_node, node_names
 from raygpu._cluster import private
+from raygpu._cluster.settings import flags
 from raygpu._cluster.survey import Survey
 from raygpu._devices.ids import Ids
 from raygpu._devices.machine import Machine, context, names
@@ -22,10 +23,6 @@ Names = Mapping[str, Sequence[str]]
 """By node id, the names that a mapping may call the node."""
 
 _RESTART = " To use other cards, call ray.shutdown() first: Ray's cards are fixed when it starts."
-
-
-def allows(pins: Sequence[Pin], node: Sequence[str], card: Card) -> bool:
-    return all(any(names(each, card) for each in ids_for_node(pin, node)) for pin in pins)
 
 
 def names_of(nodes: Iterable[Mapping[str, Any]]) -> dict[str, tuple[str, ...]]:
@@ -42,7 +39,13 @@ def by_node_id(pin: Pin, node_id: str, machine: Machine) -> Pin:
     return pin if others == pin else {node_id: ids_for_node(pin, mine), **others}
 
 
-def verify(pin: Pin, surveys: Mapping[str, Survey], nodes: Names, earlier: Sequence[Pin] = ()) -> None:
+def limit_by_node_id(limit: Limit, node_id: str, machine: Machine) -> Limit:
+    if isinstance(limit, Excluded):
+        return Excluded(by_node_id(limit.ids, node_id, machine))
+    return by_node_id(limit, node_id, machine)
+
+
+def verify(pin: Pin, surveys: Mapping[str, Survey], nodes: Names, earlier: Sequence[Limit] = ()) -> None:
     """Raise `unknown-device` for a node or id that the cluster, narrowed by the `earlier` pins, does not have.
 
     In a flat list, an id need only exist on some node: nodes differ in size, and a UUID is on just one.
@@ -68,6 +71,28 @@ def verify(pin: Pin, surveys: Mapping[str, Survey], nodes: Names, earlier: Seque
         raise error_for([replace(f, fix=f.fix + advice) if "was granted" in f.found else f for f in findings])
 
 
+def verify_excluded(pin: Pin, machines: Mapping[str, Machine], nodes: Names) -> list[Finding]:
+    """Raise `unknown-device` for a number that no node has. Returns warnings of absent nodes and UUIDs.
+
+    Those are no error, since a list of bad cards outlives the allocation that it was made on.
+    """
+    warnings = []
+    for name, ids in pin.items() if isinstance(pin, dict) else [(None, pin)]:
+        named = [machines[each] for each in machines if name is None or names_node(name, nodes[each])]
+        listing = [machine for machine in named if machine.cards]
+        absent = [each for each in ids if not any(names(each, c) for machine in listing for c in machine.cards)]
+        if listing and (numbers := [each for each in absent if isinstance(each, int)]):
+            unknown = listing[0].why_not(numbers[0], listing[0].cards)
+            raise error_for([replace(unknown, found=f"exclude_device_ids cannot hold: {unknown.found}")])
+        absent = [each for each in absent if not str(each).startswith("MIG-")] if listing else []
+        if absent or not named:
+            found = f"exclude_device_ids names {listed(absent) if named else f'node {name!r}'}, which is not here."
+            warnings.append(
+                Finding("unknown-device", found, "check the spelling; if it is right, nothing need change.")
+            )
+    return warnings
+
+
 def verify_mask(survey: Survey) -> None:
     """Raise `bad-mask` if a node's Ray was started with a mask that CUDA reads differently."""
     mask = survey.machine.mask
@@ -83,7 +108,7 @@ def verify_mask(survey: Survey) -> None:
 def late_mask(survey: Survey) -> Pin | None:
     """The cards of a mask that was set after `ray.init`, when Ray no longer looks. Its meaning is plain."""
     mask = os.environ.get(MASK)
-    if mask == survey.machine.mask or not meaning(mask):
+    if flags.inherited or mask == survey.machine.mask or not meaning(mask):  # `raygpu run` keeps the mask
         return None
     cards = _granted_here(survey)
     owned = [card.uuid for card in survey.cards.values()]
@@ -99,7 +124,7 @@ def driver_is_masked(gpus_on_its_node: int) -> bool:
     if ray.get_runtime_context().worker.mode == ray.WORKER_MODE or private.submission_id():
         return False
     try:
-        return 0 < len(meaning(os.environ.get(MASK)) or ()) < gpus_on_its_node
+        return 0 < len(meaning(users_variables().get(MASK)) or ()) < gpus_on_its_node
     except RayGpuError:  # no worker inherits it
         return False
 
@@ -111,4 +136,11 @@ def drivers_cards(survey: Survey) -> Ids:
 
 
 def _granted_here(survey: Survey) -> list[Card]:
-    return replace(survey.machine, mask=os.environ.get(MASK), variables=context()).granted()
+    variables = users_variables()
+    return replace(survey.machine, mask=variables.get(MASK), variables=variables).granted()
+
+
+def users_variables() -> dict[str, str]:
+    """The mask and its context, as they were before `raygpu run` narrowed the mask for the script."""
+    variables = {**context(), MASK: os.environ.get(MASK), **flags.inherited}
+    return {name: value for name, value in variables.items() if value is not None}

@@ -17,6 +17,7 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 
 from raygpu._cluster import fit, private, steering
 from raygpu._cluster.fit import Request
+from raygpu._cluster.lease import Lease
 from raygpu._cluster.pool import Fence, Pool
 
 _REFRESH_S = 2.0
@@ -47,6 +48,8 @@ class Placer:
         self._lent: dict[Any, _Group] = {}
         self._resting: list[_Group] = []
         self._thread = ThreadPoolExecutor(1, "raygpu-steering")
+        self._lease = Lease()
+        self._busy: set[Request] = set()
         self._steering: tuple[Request, Fence, Future[list[PlacementGroup]]] | None = None
         self._failed: dict[Request, tuple[float, object]] = {}
         self._refreshed = time.monotonic()
@@ -81,6 +84,10 @@ class Placer:
 
     def is_ready(self, request: Request) -> bool:
         return bool(self._ready[request]) and self._fence == self._pool.fence()
+
+    def is_coming(self, request: Request) -> bool:
+        """Whether a steered group is likely within seconds."""
+        return self.is_ready(request) or self.is_steering or request not in self._busy
 
     def take(self, request: Request) -> PlacementGroup:
         self.withdraw(request)
@@ -126,6 +133,7 @@ class Placer:
     def close(self, *, keep_lent: bool = False) -> None:
         self._wanted.clear()
         self._thread.shutdown()
+        self._lease.close()
         try:
             self._collect()
         finally:
@@ -135,7 +143,7 @@ class Placer:
             self._lent.clear()
             self._resting.clear()
 
-    def _needs_steering(self, request: Request) -> bool:
+    def needs_steering(self, request: Request) -> bool:
         return bool(self._fence.barred and request.gpus)
 
     def _collect(self) -> None:
@@ -155,6 +163,7 @@ class Placer:
                     remove_placement_group(group)
             if future.result():
                 self._lower_signals()
+                self._busy.discard(request)
                 del self._failed[request]
             elif self._wanted[request]:
                 self._raise_signals(request)
@@ -162,7 +171,7 @@ class Placer:
     def _balance(self, request: Request, now: float) -> None:
         pending, ready = self._pending[request], self._ready[request]
         missing = self._wanted[request] - len(pending) - len(ready)
-        for _ in range(0 if self._needs_steering(request) else missing):
+        for _ in range(0 if self.needs_steering(request) else missing):
             group = steering.make_group(request, self._fence.shut, self._pool.nodes())
             pending.append(_Group(group, request, self._fence, future=group.ready()))
         for _ in range(-missing):
@@ -176,7 +185,7 @@ class Placer:
     def _steer_next(self, now: float) -> None:
         if self._steering or now < self._next_look:
             return
-        unmet = [request for request in self.unmet() if self._needs_steering(request)]
+        unmet = [request for request in self.unmet() if self.needs_steering(request)]
         if not unmet:
             return self._lower_signals()
         self._next_look = now + _LOOK_S
@@ -200,12 +209,13 @@ class Placer:
             self._steering = (
                 request,
                 self._fence,
-                self._thread.submit(steering.steer, request, count, self._fence, nodes),
+                self._thread.submit(steering.steer, request, count, self._fence, nodes, self._lease),
             )
             return
 
     def _raise_signals(self, request: Request) -> None:
         """Steering waits by polling, so tell other pinned jobs, and any autoscaler, that there is demand."""
+        self._busy.add(request)
         if not self._flags and not self.in_use:
             self._flags.append(placement_group([{private.HEAD_RESOURCE: _FLAG}]))
         if self._demanded_beyond is None:

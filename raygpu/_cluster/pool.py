@@ -10,16 +10,17 @@ from typing import Any
 
 import ray
 
-from raygpu._check import diagnosis
-from raygpu._check.order import Pin
-from raygpu._cluster import fit, pins, private, start
+from raygpu._check import diagnosis, selection
+from raygpu._check.order import Excluded, Limit, Pin, allows
+from raygpu._check.selection import Selection
+from raygpu._cluster import fit, pins, private
 from raygpu._cluster.fit import Node, Request
 from raygpu._cluster.log import say
 from raygpu._cluster.recovery import CardKey
 from raygpu._cluster.survey import Survey, survey
 from raygpu._devices.ids import Ids
 from raygpu._devices.machine import is_model
-from raygpu._devices.mask import MASK, meaning
+from raygpu._devices.mask import MASK
 from raygpu._devices.nvml import Card
 from raygpu._devices.sizes import CONTEXT_ALLOWANCE, rough_size
 from raygpu.errors import Finding, RayGpuError, error_for, listed
@@ -64,28 +65,37 @@ class Pool:
         self._fence: Fence | None = None
         self._whole: Pool | None = None
         self.surveys: dict[str, Survey] = {}
-        self.pins: list[Pin] = []
+        self.pins: list[Limit] = []
         self.causes: list[Finding] = []
         """Why cards and nodes are being avoided."""
-        given = [ids for ids in (start.job_pin(), spec.device_ids) if ids is not None]
-        self.claimed = Claimed() if "idle" in given else None
-        self._unverified: list[Pin] = [each for each in given if each != "idle"]
+        self.warnings: list[Finding] = []
+        """What is doubtful in exclude_device_ids."""
+        given = selection.of_job(), Selection(spec.device_ids, spec.exclude_device_ids)
+        self.claimed = Claimed() if any(each.device_ids == "idle" for each in given) else None
+        self._unverified = given[0].limits + [each for each in given[1].limits if each not in given[0].limits]
         here = ray.get_runtime_context().get_node_id()
         own_mask = private.started_here() and bool(os.environ.get(MASK))
-        self.surveying = bool(given or spec.gpu_memory or spec.accelerator_type or own_mask)
+        is_limited = self._unverified or self.claimed or own_mask or "SLURM_JOB_ID" in os.environ
+        self.surveying = bool(is_limited or spec.gpu_memory or spec.accelerator_type)
         self.refresh()
         for each in self.surveys.values():
             pins.verify_mask(each)
         if own_mask and here in self.surveys and (late := pins.late_mask(self.surveys[here])):
             self.pins.append(late)
-        elif not own_mask and not self._unverified and pins.driver_is_masked(self._count(here)):
+        elif not own_mask and not self._names_cards and pins.driver_is_masked(self._count(here)):
             self._heed_drivers_mask(here)
         if private.started_here() and here in self.surveys:
-            self._unverified = [pins.by_node_id(each, here, self.surveys[here].machine) for each in self._unverified]
+            self._unverified = [
+                pins.limit_by_node_id(each, here, self.surveys[here].machine) for each in self._unverified
+            ]
         self._masks = list(self.pins)
         self.pins += self._unverified
         self._fence = None
         self.verify_pins()
+
+    @property
+    def _names_cards(self) -> bool:
+        return any(not isinstance(each, Excluded) for each in self._unverified)
 
     def _heed_drivers_mask(self, here: str) -> None:
         """`CUDA_VISIBLE_DEVICES=2,3 python script.py` means those cards, also when Ray was running already."""
@@ -94,15 +104,20 @@ class Pool:
             if here in self.surveys and (ids := pins.drivers_cards(self.surveys[here])):
                 self.pins.append(ids)
                 return
-        say(
-            f"this process has {MASK}={os.environ[MASK]!r}, which does not bind the cluster's workers; device_ids does."
-        )
+        mask = pins.users_variables()[MASK]
+        say(f"this process has {MASK}={mask!r}, which does not bind the cluster's workers; device_ids does.")
 
     def verify_pins(self) -> None:
         """Raise `unknown-device`. On a cluster with no card so far, that has to wait for the first."""
-        if any(each.cards and meaning(each.machine.mask) != () for each in self.surveys.values()):
-            for position, pin in enumerate(self._unverified):
-                pins.verify(pin, self.surveys, self._names, [*self._masks, *self._unverified[:position]])
+        if any(each.cards and each.machine.grant != () for each in self.surveys.values()):
+            earlier = list(self._masks)
+            for limit in self._unverified:
+                if isinstance(limit, Excluded):
+                    machines = {node_id: each.machine for node_id, each in self.surveys.items()}
+                    self.warnings += pins.verify_excluded(limit.ids, machines, self._names)
+                else:
+                    pins.verify(limit, self.surveys, self._names, earlier)
+                    earlier.append(limit)
             self._unverified = []
 
     def refresh(self) -> None:
@@ -149,7 +164,7 @@ class Pool:
         return other
 
     @property
-    def allow_lists(self) -> tuple[Pin, ...]:
+    def allow_lists(self) -> tuple[Limit, ...]:
         """All that a worker's card must be on. The claims are not copied, so a queued worker sees later ones."""
         return (*self.pins, self.claimed.ids) if self.claimed and self.claimed.ids else tuple(self.pins)
 
@@ -186,13 +201,14 @@ class Pool:
     def _count(self, node_id: str) -> int:
         return int(self._nodes[node_id].resources.get("GPU", 0))
 
-    def _suits(self, node_id: str, card: Card, allow_lists: Sequence[Pin]) -> bool:
+    def _suits(self, node_id: str, card: Card, allow_lists: Sequence[Limit]) -> bool:
         machine, memory = self.surveys[node_id].machine, self._least_memory
         return (
-            pins.allows(allow_lists, self._names[node_id], card)
+            allows(allow_lists, self._names[node_id], card)
             and not (memory and card.total and card.total < memory)
             and not (self._model and machine.is_mixed and not is_model(card, self._model))
-            and meaning(machine.mask) != ()
+            and machine.grant != ()
+            and not machine.slurm_withholds(card)
         )
 
     def usable_cards(self, node_id: str) -> list[Card]:
@@ -229,6 +245,10 @@ class Pool:
             result.append(replace(node, resources={**node.resources, "GPU": count}))
         return result
 
+    def all_nodes(self) -> list[Node]:
+        """With all the cards that Ray has."""
+        return list(self._nodes.values())
+
     def card_count(self) -> int:
         return int(sum(node.resources["GPU"] for node in self.nodes()))
 
@@ -247,7 +267,8 @@ class Pool:
 
     def can_grow(self) -> bool:
         """Whether an autoscaler may add cards that the run can use."""
-        by_name = any(isinstance(pin, dict) or all(isinstance(each, str) for each in pin) for pin in self.allow_lists)
+        lists = [each for each in self.allow_lists if not isinstance(each, Excluded)]
+        by_name = any(isinstance(pin, dict) or all(isinstance(each, str) for each in pin) for pin in lists)
         return not (by_name and self.surveys) and private.can_grow()
 
     def admit(self, request: Request) -> None:
@@ -261,7 +282,7 @@ class Pool:
             self._survey(self.gpu_nodes[:_MOST_TO_DIAGNOSE] or list(self._nodes)[:_MOST_TO_DIAGNOSE])
             for each in self.surveys.values():
                 pins.verify_mask(each)
-            if not any(self._count(n) and meaning(s.machine.mask) != () for n, s in self.surveys.items()):
+            if not any(self._count(n) and s.machine.grant != () for n, s in self.surveys.items()):
                 raise self._no_gpu()
         found = problem.found + (self._narrowed() if request.gpus else "")
         in_use = request.gpus and self.claimed and self.claimed.passed_over
@@ -282,7 +303,9 @@ class Pool:
             masks = {each.machine.mask for each in self.surveys.values()} - {None}
             return f" Ray was started with {MASK}={masks.pop()}." if len(masks) == 1 else ""
         allowed = self.description() if self.card_count() else "none"
-        limits = [f"device_ids allows {allowed}"] if self.allow_lists else []
+        is_excluding = any(isinstance(each, Excluded) for each in self.allow_lists)
+        limits = [f"{'exclude_device_ids leaves' if is_excluding else 'device_ids allows'} {allowed}"]
+        limits = limits if self.allow_lists else []
         limits += [f"a card must have {rough_size(self._spec.gpu_memory)}"] if self._spec.gpu_memory else []
         limits += [f"a card must be a {self._model}"] if self._model else []
         limits += self.claimed.passed_over if self.claimed else []

@@ -11,6 +11,7 @@ from typing import Any
 
 import ray
 
+from raygpu._check import store
 from raygpu._cluster.hooks import find
 
 HEAD_RESOURCE = "node:__internal_head__"
@@ -29,7 +30,7 @@ HOOKS = (
     _NODE,
     _FREE,
     _STATUS,
-    _STORE,
+    *store.HOOKS,
     _V1_STATUS_KEY,
     _JOB_CONFIG,
     _MODEL,

@@ -20,6 +20,7 @@ from raygpu._cluster.journal import Journal
 from raygpu._cluster.pool import Pool
 from raygpu._cluster.settings import Settings, accelerator_in
 from raygpu._cluster.supervisor import Supervisor, Terms
+from raygpu._devices import nvml
 from raygpu.errors import RayGpuError, fault
 
 _owners: dict[Run, weakref.ref[object]] = {}
@@ -57,6 +58,8 @@ class Run:
         self.last_error: BaseException | None = None
         """For a run that outlives its call: how its latest step ended."""
         self.cleanup = contextlib.ExitStack()
+        self.on_close = contextlib.ExitStack()
+        """Unlike `cleanup`, this runs even when Ray has gone."""
         self._job: tuple[str, str] | None = None
         self._cap: int | None = None
         self._share: float | None = None
@@ -71,6 +74,8 @@ class Run:
         self.cleanup.callback(self.mailbox.close)
         self.pool = Pool(self.spec)
         self.cleanup.callback(self.pool.close)
+        for finding in filter(None, [nvml.old_binding(), *self.pool.warnings]):
+            self.journal.warn([finding])
 
     def outlive_call(self, owner: object) -> None:
         """Stay open until `close`, or until the owner is found dropped, or this process or its trial ends."""
@@ -125,8 +130,11 @@ class Run:
         self._admitted.add(key)
 
     def _claim_idle(self, request: Request, copies: int | None) -> None:
-        for line in claim_idle(self.pool, request, copies):
+        lines = claim_idle(self.pool, request, copies)
+        for line in lines:
             self.journal.say(line)
+        if lines and self.pool.claimed and settings.flags.on_claim:
+            settings.flags.on_claim(self.pool.claimed.ids.get(ray.get_runtime_context().get_node_id(), ()))
 
     def refuse_waiting_for_ourselves(self, request: Request, pool: Pool) -> None:
         """Running a notebook's cell again must not wait for ever on the algorithm that it made last time."""
@@ -175,4 +183,5 @@ class Run:
                 error = late
                 raise
         finally:
+            self.on_close.close()
             self.journal.close(error or self.last_error, interrupted=self.interrupted)

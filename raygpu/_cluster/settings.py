@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raygpu._cluster.log import say
+from raygpu._devices.ids import Ids
 from raygpu._devices.mask import MASK
 from raygpu.errors import RayGpuError, fault
 from raygpu.spec import GpuSpec, Resources, as_spec
@@ -25,6 +26,8 @@ class Flags:
     """With --train-in-tune: what hands the flags on to the trainers inside a trial."""
     in_gpu_trial: Callable[[], None] | None = None
     """What guards an algorithm that is built inside a trial."""
+    on_claim: Callable[[Ids], None] | None = None
+    """With --device-ids idle: what hears of the cards that a run has claimed on the script's machine."""
     installed: bool = False
     guarded: int = 0
     """How many runs have begun."""
@@ -34,7 +37,9 @@ class Flags:
 
     def overrode(self, name: str, said_as: str) -> None:
         cause = (
-            f"{flag_for(name)} {self.values[name]}" if not self.in_trial or name == "device_ids" else "--train-in-tune"
+            f"{flag_for(name)} {self.values[name]}"
+            if not self.in_trial or name.endswith("device_ids")
+            else "--train-in-tune"
         )
         text = f"{cause} overrides the script, where {said_as}."
         if text not in self._told:

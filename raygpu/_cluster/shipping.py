@@ -5,47 +5,60 @@ from __future__ import annotations
 import functools
 import io
 import operator
+import sys
 import zipfile
 import zipimport
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import pynvml
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import raygpu
 from raygpu._check.mailbox import on_node
+from raygpu._devices import nvml
 
 T = TypeVar("T")
 
-# Runs in the receiving process, before anything of raygpu's is unpickled there. The archive lives in memory, at a
-# path that child processes can open too, so it leaves no file behind.
+# Runs in the receiving process, before anything of raygpu's is unpickled there. An installed copy is used only if
+# every file is the same. The archive is a file with no name, at a path that child processes can open too.
 _UNPACK = """
-import importlib.util, os, sys
-if "raygpu" not in sys.modules:
+import importlib.util, os, sys, tempfile, zlib
+
+def is_installed():
     found = importlib.util.find_spec("raygpu")
-    same = found and found.origin and found.loader.get_data(found.origin) == mark
-    if not (same and importlib.util.find_spec("pynvml")):
-        file = os.memfd_create("raygpu")
-        os.write(file, archive)
-        sys.path.insert(0, f"/proc/{os.getpid()}/fd/{file}")
+    if not (found and found.origin and importlib.util.find_spec("pynvml")):
+        return False
+    home = os.path.dirname(os.path.dirname(found.origin))
+    try:
+        return all(zlib.crc32(found.loader.get_data(os.path.join(home, name))) == crc for name, crc in checksums)
+    except OSError:
+        return False
+
+if "raygpu" not in sys.modules and not is_installed():
+    with tempfile.TemporaryFile() as file:
+        file.write(archive)
+        sys.path.insert(0, f"/proc/{os.getpid()}/fd/{os.dup(file.fileno())}")
 """
 
 
 @functools.cache
-def _contents() -> dict[str, bytes]:
-    """The package and its NVML binding as a zip, and the file that holds its version."""
-    loader: Any = raygpu.__spec__.loader
-    mark = loader.get_data(raygpu.__file__)
-    if isinstance(loader, zipimport.zipimporter):
-        return {"archive": Path(loader.archive).read_bytes(), "mark": mark}
+def _contents() -> dict[str, Any]:
+    """The package and its NVML binding as a zip, and a checksum for each of the package's files."""
+    loader = raygpu.__spec__.loader
+    data = Path(loader.archive).read_bytes() if isinstance(loader, zipimport.zipimporter) else _zipped()
+    files = zipfile.ZipFile(io.BytesIO(data)).infolist()
+    return {"archive": data, "checksums": [(f.filename, f.CRC) for f in files if f.filename.startswith("raygpu/")]}
+
+
+def _zipped() -> bytes:
     package, buffer = Path(raygpu.__file__).parent, io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for path in sorted(package.rglob("*.py")):
             archive.writestr(path.relative_to(package.parent).as_posix(), path.read_bytes())
-        archive.writestr("pynvml.py", Path(pynvml.__file__).read_bytes())
-    return {"archive": buffer.getvalue(), "mark": mark}
+        if not nvml.old_binding():
+            archive.writestr("pynvml.py", Path(sys.modules["pynvml"].__file__ or "").read_bytes())
+    return buffer.getvalue()
 
 
 class _Unpack:

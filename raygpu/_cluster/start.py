@@ -3,51 +3,45 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import ray
 
-from raygpu._check import diagnosis
-from raygpu._check.order import Pin, ids_for_node, names_node
-from raygpu._cluster import hooks, private
+from raygpu._check import diagnosis, numbering, selection
+from raygpu._check.order import Excluded, Pin, allows, ids_for_node, names_node
+from raygpu._check.selection import Selection
+from raygpu._cluster import hooks, pins, private
 from raygpu._cluster.log import say
 from raygpu._cluster.settings import ACCELERATOR, conflict, flags, refuse_mask_in
+from raygpu._devices import uuid_mask
 from raygpu._devices.environment import set_variables
 from raygpu._devices.idle import Claims
-from raygpu._devices.ids import DeviceIds, parse_device_ids
-from raygpu._devices.machine import Machine, mask_for
+from raygpu._devices.machine import Machine, mask_for, mask_for_ray
 from raygpu._devices.mask import MASK, is_clean, meaning
 from raygpu._devices.nvml import Card
-from raygpu.errors import Finding, error_for, fault, listed
+from raygpu.errors import error_for, fault, listed
 from raygpu.spec import GpuSpec
 
-_JOB_PIN = "RAYGPU_JOB_DEVICE_IDS"
-_job_pins: dict[tuple[str, str], DeviceIds] = {}
 
-
-def init(*, device_ids: object = None, **ray_init_arguments: Any) -> Any:
-    """`ray.init`, with an allow-list that holds for every raygpu run until `ray.shutdown()`.
+def init(*, device_ids: object = None, exclude_device_ids: object = None, **ray_init_arguments: Any) -> Any:
+    """`ray.init`, with an allow-list and exclusions that hold for every raygpu run until `ray.shutdown()`.
 
     A cluster that this call starts owns only those cards, and this process sees no others. The wrappers call
     this themselves when Ray is not running. Returns what `ray.init` does.
     """
-    return start(GpuSpec(device_ids=device_ids).device_ids, ray_init_arguments)
+    spec = GpuSpec(device_ids=device_ids, exclude_device_ids=exclude_device_ids)
+    return start(Selection(spec.device_ids, spec.exclude_device_ids), ray_init_arguments)
 
 
-def start(device_ids: DeviceIds | None, arguments: dict[str, Any], timeout_s: float | None = None) -> Any:
+def start(chosen: Selection, arguments: dict[str, Any], timeout_s: float | None = None) -> Any:
     """`timeout_s` is a run's check_timeout_s."""
     hooks.require(private.HOOKS)
     ray_init = getattr(ray.init, "raygpu_original", ray.init)  # under `raygpu run`, ray.init leads here
     from_flags = GpuSpec(**flags.values)
-    if (flagged := from_flags.device_ids) is not None:
-        if device_ids not in (None, flagged):
-            flags.overrode("device_ids", f"device_ids={device_ids!r}")
-        device_ids = None if flagged == "idle" else flagged  # idle cards are picked for each run
-        if device_ids and arguments.get("num_gpus") is not None and not private.would_attach(arguments):
-            flags.overrode("device_ids", f"ray.init has num_gpus={arguments.pop('num_gpus')}")
+    chosen = _overridden(chosen, from_flags, arguments)
     refuse_mask_in(arguments.get("runtime_env"), "runtime_env")
     if str(arguments.get("address") or os.environ.get("RAY_ADDRESS")).startswith("ray://"):
         raise _client_error()
@@ -58,19 +52,27 @@ def start(device_ids: DeviceIds | None, arguments: dict[str, Any], timeout_s: fl
         )
     if not ray.is_initialized() and not private.would_attach(arguments):
         with contextlib.ExitStack() as undoing:
-            undoing.callback(set_variables(flags.inherited))
-            machine = Machine.here(os.environ.get(MASK), timeout_s or from_flags.check_timeout_s)
-            context = _start_cluster(machine, device_ids, arguments, ray_init, undoing)
+            context = _start_cluster(chosen, arguments, ray_init, undoing, timeout_s or from_flags.check_timeout_s)
             private.after_shutdown(undoing.pop_all().close)
             return context
-    if device_ids is not None:  # for the runs that the job's own trials and tasks start
-        own = dict(arguments.get("runtime_env") or {})
-        variables = {**(own.get("env_vars") or {}), _JOB_PIN: json.dumps(device_ids)}
-        arguments = {**arguments, "runtime_env": {**own, "env_vars": variables}}
     context = ray_init(**arguments)
-    if device_ids is not None:
-        _job_pins[job()] = device_ids
+    if chosen != Selection():
+        selection.set_for_job(chosen)
     return context
+
+
+def _overridden(chosen: Selection, from_flags: GpuSpec, arguments: dict[str, Any]) -> Selection:
+    """What `raygpu run`'s flags make of the script's choice."""
+    for name in ("device_ids", "exclude_device_ids"):
+        own, flagged = getattr(chosen, name), getattr(from_flags, name)
+        if flagged is None:
+            continue
+        if own not in (None, flagged):
+            flags.overrode(name, f"{name}={own!r}")
+        chosen = replace(chosen, **{name: None if flagged == "idle" else flagged})  # idle cards are picked for each run
+        if flagged != "idle" and arguments.get("num_gpus") is not None and not private.would_attach(arguments):
+            flags.overrode(name, f"ray.init has num_gpus={arguments.pop('num_gpus')}")
+    return chosen
 
 
 def ensure_running(spec: GpuSpec) -> None:
@@ -80,15 +82,9 @@ def ensure_running(spec: GpuSpec) -> None:
     hooks.require(private.HOOKS)
     if not ray.is_initialized():
         # Idle cards are picked for each run, and an attached cluster is narrowed for this run only.
-        device_ids = None if spec.device_ids == "idle" or private.would_attach({}) else spec.device_ids
-        start(device_ids, {}, spec.check_timeout_s)
+        chosen = Selection(None if spec.device_ids == "idle" else spec.device_ids, spec.exclude_device_ids)
+        start(Selection() if private.would_attach({}) else chosen, {}, spec.check_timeout_s)
     refuse_mask_in(ray.get_runtime_context().runtime_env, "the job's runtime_env")
-
-
-def job_pin() -> DeviceIds | None:
-    """The allow-list that `raygpu.init` was given for a cluster that it did not start."""
-    inherited = os.environ.get(_JOB_PIN)
-    return _job_pins.get(job(), parse_device_ids(json.loads(inherited)) if inherited else None)
 
 
 def job() -> tuple[str, str]:
@@ -105,27 +101,63 @@ def _client_error() -> Exception:
 
 
 def _start_cluster(
-    machine: Machine,
-    device_ids: DeviceIds | None,
+    chosen: Selection,
     arguments: dict[str, Any],
     ray_init: Callable[..., Any],
     undoing: contextlib.ExitStack,
+    timeout_s: float,
 ) -> Any:
     claims = Claims()
     undoing.callback(claims.release)
-    cards = machine.granted()
-    pinned = device_ids is not None and bool(cards)
-    if device_ids == "idle" and cards:
-        cards = _idle(machine, cards, claims, arguments.get("num_gpus"))
-    elif device_ids not in (None, "idle") and cards:
-        cards = _local_cards(machine, device_ids)
-    cards = [card for card in cards if not card.lost]
-    undoing.callback(set_variables(mask_for(cards, machine) if pinned else _repaired(machine, cards)))
-    with private.first_card_is(cards[0].name if cards else None):
-        context = ray_init(**_advertising(arguments, machine, cards, pinned))
-    if device_ids is not None and not pinned:  # NVML shows no card: the run will say why, or go by Ray's ids
-        _job_pins[job()] = device_ids
+    with contextlib.ExitStack() as for_ray:
+        for_ray.callback(set_variables(flags.inherited))
+        machine = Machine.here(os.environ.get(MASK), timeout_s)
+        for_ray.callback(uuid_mask.bind({}, machine))
+        granted = machine.granted()
+        pinned = chosen != Selection() and bool(granted)
+        cards = _chosen_cards(machine, granted, chosen, claims, arguments.get("num_gpus")) if pinned else granted
+        cards = [card for card in cards if not card.lost]
+        # CUDA skips a lost card, which shifts every later number, and Slurm may have left other jobs' cards in sight.
+        rewrite = pinned or any(card.lost or machine.slurm_withholds(card) for card in machine.cards)
+        variables = mask_for(cards, machine) if rewrite else _repaired(machine, cards)
+        for_ray.callback(set_variables(mask_for_ray(cards, machine) if rewrite else variables))
+        with private.first_card_is(cards[0].name if cards else None):
+            context = ray_init(**_advertising(arguments, machine, cards, pinned))
+        machine = replace(numbering.as_the_job_knows(machine), mask=os.environ.get(MASK))
+    if rewrite:
+        numbering.remember(dict(zip((machine.mask or "").split(","), (card.uuid for card in cards), strict=False)))
+    uuids = numbering.uuids_of_ray_ids(machine, ask_cuda=False)
+    if pinned or not flags.inherited:  # or else `raygpu run` has a narrower mask in place
+        undoing.callback(set_variables(variables))
+        undoing.callback(uuid_mask.bind(uuids, machine))
+    if chosen != Selection() and not pinned:  # NVML shows no card: the run will say why, or go by Ray's ids
+        selection.set_for_job(chosen)
     return context
+
+
+def _chosen_cards(
+    machine: Machine, granted: list[Card], chosen: Selection, claims: Claims, most: int | None
+) -> list[Card]:
+    cards = (
+        granted
+        if chosen.device_ids is None or chosen.device_ids == "idle"
+        else _local_cards(machine, chosen.device_ids)
+    )
+    if excluded := chosen.exclude_device_ids:
+        mine = machine.own_names(excluded if isinstance(excluded, dict) else ())
+        for finding in pins.verify_excluded(excluded, {"": machine}, {"": mine}):
+            say(finding.found)
+        if not (cards := [card for card in cards if allows([Excluded(excluded)], mine, card)]):
+            raise fault(
+                "insufficient-resources",
+                f"exclude_device_ids leaves none of the cards that this run may use on {machine.host}.",
+                "exclude fewer, or set gpus_per_worker=0 for the CPU.",
+            )
+    if chosen.device_ids == "idle":
+        return _idle(machine, cards, claims, most)
+    if lost := [card for card in cards if card.lost and chosen.device_ids]:
+        raise error_for([replace(diagnosis.lost_card(), node=machine.host, device=card.id) for card in lost])
+    return cards
 
 
 def _local_cards(machine: Machine, pin: Pin) -> list[Card]:
@@ -138,11 +170,7 @@ def _local_cards(machine: Machine, pin: Pin) -> list[Card]:
             "attach to the cluster first, with raygpu.init(address=...) or RAY_ADDRESS.",
         )
     ids = ids_for_node(pin, mine)
-    cards = machine.select(ids, machine.on_offer(ids))
-    if lost := [card for card in cards if card.lost]:
-        template = diagnosis.lost_card()
-        raise error_for([Finding(template.code, template.found, template.fix, machine.host, card.id) for card in lost])
-    return cards
+    return machine.select(ids, machine.on_offer(ids))
 
 
 def _idle(machine: Machine, cards: list[Card], claims: Claims, most: int | None) -> list[Card]:
@@ -163,8 +191,6 @@ def idle_text(machine: Machine, taken: list[Card], reasons: list[str]) -> str:
 def _repaired(machine: Machine, cards: list[Card]) -> Mapping[str, str | None]:
     """The mask that was meant, where Ray and CUDA would disagree on the one that was written."""
     mask, meant = machine.mask, meaning(machine.mask)
-    if any(card.lost for card in machine.cards):  # CUDA skips a lost card, which shifts every later number
-        return mask_for(cards, machine)
     if not mask or is_clean(mask.split(",")):
         return {}
     entries = [str(each) for each in meant or ()]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -21,19 +22,21 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from raygpu._check.mailbox import NODE_ID
 from raygpu._cluster import fit, private
 from raygpu._cluster.fit import Node, Request
+from raygpu._cluster.lease import Lease, Term
 from raygpu._cluster.pool import Fence
 
 _LOCK = 0.51  # of the head's marker resource, so that one holder excludes another
 _LOCK_WAIT_S = 10.0
 _DECOY_WAIT_S = 1.0
 _GROUP_WAIT_S = 2.0
-_READ_WAIT_S = 60.0
+_READ_WAIT_S = 60.0  # for a node that is alive, and slow to start a worker
+_SIGN_OF_LIFE_S = 1.5
 
 Place = tuple[str, list[str]]
 """A node id, and Ray's ids for cards on it."""
 
 
-def make_group(request: Request, shut: frozenset[str], nodes: Sequence[Node]) -> PlacementGroup:
+def make_group(request: Request, shut: frozenset[str], nodes: Sequence[Node], name: str = "") -> PlacementGroup:
     """Ask Ray for a group whose GPU bundles keep off the `shut` nodes. The user's own selectors still apply."""
     bundles = [dict(bundle) for bundle in request.bundles]
     selectors = [dict(request.selector(index)) for index in range(len(bundles))]
@@ -46,7 +49,8 @@ def make_group(request: Request, shut: frozenset[str], nodes: Sequence[Node]) ->
             rule = f"in({','.join(left) or 'none'})" if NODE_ID in selector else f"!in({','.join(sorted(shut))})"
             selector[NODE_ID] = rule
     labels: dict[str, Any] = {"bundle_label_selector": selectors} if any(selectors) else {}
-    group: PlacementGroup = placement_group(bundles, request.strategy, **labels, **request.options)
+    options = {**request.options, "name": request.options.get("name") or name}
+    group: PlacementGroup = placement_group(bundles, request.strategy, **labels, **options)
     return group
 
 
@@ -61,35 +65,47 @@ def free_nodes(nodes: Sequence[Node]) -> list[Node]:
     return [replace(node, resources=free.get(node.id, {})) for node in nodes]
 
 
-def steer(request: Request, count: int, fence: Fence, nodes: Sequence[Node]) -> list[PlacementGroup]:
+def steer(request: Request, count: int, fence: Fence, nodes: Sequence[Node], lease: Lease) -> list[PlacementGroup]:
     """Up to `count` groups for a request, all on usable cards; none if those cards are busy."""
     groups: list[PlacementGroup] = []
-    with _lock(), contextlib.ExitStack() as decoys:
-        free = free_nodes(nodes)
-        room = sum(node.resources.get("GPU", 0) for node in free if node.id not in {*fence.shut, *fence.barred})
-        room += _lay_decoys(request, fence, {node.id: node.resources.get("GPU", 0) for node in free}, decoys)
-        spare = {**fit.total(node.resources for node in free), "GPU": room}
-        try:
+    with contextlib.ExitStack() as unless_done:
+        unless_done.callback(_remove, groups)
+        with lease.term() as term, _lock(term), contextlib.ExitStack() as decoys:
+            free = free_nodes(nodes)
+            free_gpus = {node.id: node.resources.get("GPU", 0) for node in free}
+            rooms = _lay_decoys(request, fence, free_gpus, decoys, term)
+            shut = fence.shut | {node_id for node_id in fence.barred if not rooms.get(node_id)}
+            room = sum(rooms.get(node_id, gpus) for node_id, gpus in free_gpus.items() if node_id not in shut)
+            spare = {**fit.total(node.resources for node in free), "GPU": room}
             for _ in range(min(count, fit.slots_on(Node("", "", spare), {**fit.total(request.bundles), "GPU": 0}))):
                 if fit.units(room) < fit.units(request.gpus):
                     break
                 room -= request.gpus
-                groups.append(group := make_group(request, fence.shut, nodes))
+                groups.append(group := make_group(request, shut, nodes, term.name()))
                 if not placed([group], _GROUP_WAIT_S) or not _is_allowed(group, fence):
                     remove_placement_group(groups.pop())
                     break
-        except BaseException:
-            for group in groups:
-                remove_placement_group(group)
-            raise
+        if not term.has_lapsed:
+            unless_done.pop_all()
     return groups
+
+
+def _remove(groups: list[PlacementGroup]) -> None:
+    while groups:
+        remove_placement_group(groups.pop())
+
+
+def _on(node_id: str, bundle: Mapping[str, float], name: str = "") -> PlacementGroup:
+    group: PlacementGroup = placement_group([dict(bundle)], name=name, bundle_label_selector=[{NODE_ID: node_id}])
+    return group
 
 
 def reserve_free(wanted: Mapping[str, Collection[str]], held: contextlib.ExitStack) -> dict[str, list[str]]:
     """Hold those of the wanted cards that are wholly free. Both go by node id and Ray's ids."""
     free = private.free_resources()
+    term = held.enter_context(held.enter_context(contextlib.closing(Lease())).term())
     groups = [
-        placement_group([{"GPU": 1}], bundle_label_selector=[{NODE_ID: node_id}])
+        _on(node_id, {"GPU": 1}, term.name())
         for node_id in wanted
         if wanted[node_id]
         for _ in range(int(free.get(node_id, {}).get("GPU", 0)))
@@ -97,19 +113,18 @@ def reserve_free(wanted: Mapping[str, Collection[str]], held: contextlib.ExitSta
     reserved = defaultdict(list)
     try:
         for group in placed(groups, _GROUP_WAIT_S) if groups else ():
-            for node_id, (ray_id,) in read_places([(group, 0)]) or ():  # in turn: one worker reads them all
+            for node_id, (ray_id,) in filter(None, read_places([(group, 0)])):  # in turn: one worker reads them all
                 if ray_id in wanted[node_id]:
                     reserved[node_id].append(ray_id)
                     groups.remove(group)
                     held.callback(remove_placement_group, group)
     finally:
-        for group in groups:
-            remove_placement_group(group)
+        _remove(groups)
     return reserved
 
 
-def read_places(bundles: Sequence[tuple[PlacementGroup, int]]) -> list[Place] | None:
-    """Where these bundles are; None if a node did not answer. No CUDA call is made."""
+def read_places(bundles: Sequence[tuple[PlacementGroup, int]]) -> list[Place | None]:
+    """Where these bundles are; None for one whose node does not answer. No CUDA call is made."""
     futures = [
         _reader()
         .options(
@@ -119,10 +134,32 @@ def read_places(bundles: Sequence[tuple[PlacementGroup, int]]) -> list[Place] | 
         .remote()
         for group, index in bundles
     ]
+    awaited, deadline = dict(zip(futures, bundles, strict=True)), time.monotonic() + _READ_WAIT_S
+    while awaited and time.monotonic() < deadline:
+        late = ray.wait(list(awaited), num_returns=len(awaited), timeout=_SIGN_OF_LIFE_S)[1]
+        awaited = {future: awaited[future] for future in late if _is_alive(*awaited[future])}
+    return list(map(_place, futures))
+
+
+def _is_alive(group: PlacementGroup, index: int) -> bool:
+    """Ray takes many seconds to notice that a node has died. A living one takes a tiny group at once."""
+    entry = ray.util.placement_group_table(group)
+    if entry["state"] != "CREATED":
+        return False
+    probe = _on(entry["bundles_to_node_id"][index], {"memory": 1})
     try:
-        return list(ray.get(futures, timeout=_READ_WAIT_S))
+        return bool(placed([probe], _SIGN_OF_LIFE_S))
+    finally:
+        remove_placement_group(probe)
+
+
+def _place(future: Any) -> Place | None:
+    try:
+        place: Place = ray.get(future, timeout=0)
     except ray.exceptions.RayError:
+        ray.cancel(future)
         return None
+    return place
 
 
 @functools.cache
@@ -134,9 +171,9 @@ def _reader() -> Any:
 
 
 @contextlib.contextmanager
-def _lock() -> Iterator[None]:
+def _lock(term: Term) -> Iterator[None]:
     """Take turns with other jobs, whose decoys would spoil ours. A stalled holder is not waited for: we verify."""
-    group = placement_group([{private.HEAD_RESOURCE: _LOCK}])
+    group = placement_group([{private.HEAD_RESOURCE: _LOCK}], name=term.name())
     try:
         placed([group], _LOCK_WAIT_S)
         yield
@@ -151,39 +188,41 @@ def decoy_sizes(request: Request) -> list[float]:
     return [*(size for size in sizes if size > smallest), smallest]
 
 
-def _lay_decoys(request: Request, fence: Fence, free: Mapping[str, float], decoys: contextlib.ExitStack) -> float:
-    """Reserve what is free of the barred cards. Returns how much is free of their neighbours."""
+def _lay_decoys(
+    request: Request, fence: Fence, free: Mapping[str, float], decoys: contextlib.ExitStack, term: Term
+) -> dict[str, float]:
+    """Reserve what is free of the barred cards. Returns how much is free of their neighbours, on each node."""
     left = {node_id: fit.units(free.get(node_id, 0)) for node_id in fence.barred}
-    room = 0.0
+    rooms = dict.fromkeys(left, 0.0)
     with contextlib.ExitStack() as usable:  # held until the end, so that smaller decoys go elsewhere
         for size in decoy_sizes(request):
             # One round takes one decoy a node, so a node needs only one worker to read them all.
             nodes = list(left)
-            while nodes := [each for each in nodes if left[each] >= fit.units(size)]:
-                groups = [placement_group([{"GPU": size}], bundle_label_selector=[{NODE_ID: each}]) for each in nodes]
+            while nodes := [each for each in nodes if left.get(each, 0) >= fit.units(size)]:
+                groups = {_on(each, {"GPU": size}, term.name()): each for each in nodes}
                 try:
-                    ready = placed(groups, _DECOY_WAIT_S)
-                    places = read_places([(group, 0) for group in ready])
-                    if places is None:
-                        return 0
-                    for group, (node_id, ids) in zip(ready, places, strict=True):
+                    ready = placed(list(groups), _DECOY_WAIT_S)
+                    nodes = [groups[group] for group in ready]
+                    for group, place in zip(ready, read_places([(group, 0) for group in ready]), strict=True):
+                        node_id = groups[group]
+                        if place is None:  # the other nodes go on without this one
+                            del left[node_id], rooms[node_id]
+                            continue
                         left[node_id] -= fit.units(size)
-                        barred = bool(fence.barred[node_id].intersection(ids))
+                        barred = bool(fence.barred[node_id].intersection(place[1]))
                         (decoys if barred else usable).callback(remove_placement_group, group)
-                        groups.remove(group)
-                        room += 0 if barred else size
-                    nodes = [node_id for node_id, _ in places]
+                        del groups[group]
+                        rooms[node_id] += 0 if barred else size
                 finally:
-                    for group in groups:
-                        remove_placement_group(group)
-    return room
+                    _remove(list(groups))
+    return rooms
 
 
 def _is_allowed(group: PlacementGroup, fence: Fence) -> bool:
     nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
     for index, bundle in enumerate(group.bundle_specs):
         if bundle.get("GPU") and nodes[index] in fence.barred:
-            places = read_places([(group, index)])
-            if places is None or fence.barred[nodes[index]].intersection(places[0][1]):
+            (place,) = read_places([(group, index)])
+            if place is None or fence.barred[nodes[index]].intersection(place[1]):
                 return False
     return True

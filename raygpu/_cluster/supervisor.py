@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import time
 import uuid
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import ray
@@ -17,7 +17,7 @@ from ray.util.placement_group import PlacementGroup
 from raygpu._check import diagnosis
 from raygpu._check.examine import fault_at
 from raygpu._check.mailbox import Mailbox
-from raygpu._check.order import Fault, Needs, Order, Outcome, Usage
+from raygpu._check.order import Fault, InnerTrainer, Message, Needs, Order, Outcome, Usage, VariableSet
 from raygpu._check.worker import CHECKS, check
 from raygpu._cluster import fit, steering
 from raygpu._cluster.claiming import claim_idle
@@ -57,6 +57,10 @@ class Supervisor:
         self._recovery = Recovery(terms.spec.max_retries, exhaustive=terms.spec.fallback == "cpu")
         self._names: dict[str, str] = {}
         self._inbox: dict[str, dict[tuple[str, int], tuple[float, Outcome]]] = {}
+        self._concluded: set[tuple[int, float]] = set()
+        self._losses = terms.mailbox.losses
+        self.inner_trainers: dict[str, Request] = {}
+        """By key, what the trainers inside trials need."""
         self._waiting_since: float | None = None
         self._next_notice = 0.0
         for node_id, survey in terms.pool.surveys.items():
@@ -83,13 +87,40 @@ class Supervisor:
         self.evidence.raise_if_unused()
 
     def read_mail(self) -> None:
-        for arrived, message in self.terms.mailbox.drain(CHECKS):
+        messages = self.terms.mailbox.drain(CHECKS)
+        if self._losses != self.terms.mailbox.losses:  # the end of a call may be among the lost messages
+            self._losses = self.terms.mailbox.losses
+            self.inner_trainers.clear()
+            for key, inbox in self._inbox.items():
+                self._inbox[key] = {sender: each for sender, each in inbox.items() if each[1].state == "done"}
+        for arrived, message in messages:
             self.accept(message, arrived)
 
-    def accept(self, message: Outcome | Usage, arrived: float) -> None:
+    def may_have_missed(self, key: str, *, expected: bool) -> bool:
+        """Whether the workers had better be asked for their verdicts. `expected`: there must be one by now."""
+        self.read_mail()
+        has_one = any(each.state == "done" for _, each in self._inbox.get(key, {}).values())
+        return bool(self._losses) or (expected and not has_one)
+
+    def hear(self, verdicts: Iterable[Outcome]) -> None:
+        """Take in outcomes that came straight from their workers. The mailbox's copies of them are ignored."""
+        self.read_mail()
+        for each in verdicts:
+            self.accept(each, time.time())
+
+    def accept(self, message: Message, arrived: float) -> None:
         if isinstance(message, Usage):
             self.evidence.used(message)
-            return
+        elif isinstance(message, VariableSet):
+            self.evidence.variable_set(message, self._label(message))
+        elif isinstance(message, InnerTrainer):
+            self.inner_trainers.pop(message.key, None)
+            if message.bundles:
+                self.inner_trainers[message.key] = Request(message.bundles)
+        elif (message.pid, message.start) not in self._concluded:
+            self._accept_outcome(message, arrived)
+
+    def _accept_outcome(self, message: Outcome, arrived: float) -> None:
         inbox = self._inbox.setdefault(message.key, {})
         for (role, pid), (then, earlier) in inbox.items():
             if role == message.role and pid != message.pid and earlier.state == "calling":  # Ray has restarted it
@@ -114,6 +145,7 @@ class Supervisor:
             if outcome.state == "done" or ended:
                 del inbox[sender]
             if outcome.state == "done":
+                self._concluded.add((outcome.pid, outcome.start))
                 worker = self._label(outcome)
                 faults = tuple(
                     replace(each, finding=replace(each.finding, worker=each.finding.worker or worker))
@@ -125,7 +157,7 @@ class Supervisor:
         return sorted(concluded, key=lambda each: (len(each.role), each.role))
 
     def has_news(self, key: str | None) -> bool:
-        return key in self._inbox
+        return bool(self._inbox.get(key or ""))
 
     def troubled(self) -> list[str]:
         """The keys under which a check has failed, as of the last `pump`."""
@@ -149,7 +181,7 @@ class Supervisor:
         faults = (replace(fault_at(finding, outcome.node, outcome.seats), sure=sure),)
         return replace(outcome, state="done", faults=faults, check_s=time.time() - outcome.start)
 
-    def _label(self, outcome: Outcome) -> str:
+    def _label(self, outcome: Outcome | VariableSet) -> str:
         return ", ".join(filter(None, [self._names.get(outcome.key), outcome.role]))
 
     def judge(
@@ -197,7 +229,7 @@ class Supervisor:
                 break
             order = replace(self.order(1), mode="subprocess", mailbox=None, watch_use=False)
             try:
-                ((node_id, ray_ids),) = steering.read_places([(group, 0)]) or [("", [])]
+                node_id, ray_ids = steering.read_places([(group, 0)])[0] or ("", [])
                 if not node_id or not ray.get(call_in(group, check, order)):
                     break
                 pool.avoid([(node_id, each) for each in ray_ids], [])

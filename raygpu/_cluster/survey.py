@@ -10,7 +10,7 @@ from typing import Any
 
 import ray
 
-from raygpu._check import assignment
+from raygpu._check import numbering
 from raygpu._cluster.log import say
 from raygpu._cluster.shipping import call_on
 from raygpu._devices.machine import Machine
@@ -29,10 +29,10 @@ class Survey:
 
 
 def look(gpu_count: int) -> Survey:
-    entries = assignment.raylet_entries()
-    machine = Machine.here(None if entries is None else ",".join(entries))
+    entries, machine = numbering.raylet_entries(), numbering.this_node()
     ray_ids = [str(number) for number in range(gpu_count)] if entries is None else entries[:gpu_count]
-    return Survey(machine, dict(zip(ray_ids, assignment.cards_of(machine, ray_ids), strict=True)))
+    cards = numbering.cards_of(machine, ray_ids, numbering.uuids_of_ray_ids(machine), ask_cuda=False)
+    return Survey(machine, dict(zip(ray_ids, cards, strict=True)))
 
 
 def survey(gpu_counts: Mapping[str, int], timeout_s: float) -> dict[str, Survey | None]:

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import sys
 from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
+from types import FrameType
+
+from raygpu._devices import uuid_mask
 
 Values = Mapping[str, str | None]
 
+Accept = Callable[[str, str | None, str], bool]
+"""Takes a variable's name, its new value or None, and the module that writes it. Says whether the change is made."""
+
 _ours: ContextVar[bool] = ContextVar("raygpu writes", default=False)
+_watched: dict[str, Accept] = {}
 
 
 def set_variables(values: Values) -> Callable[[], None]:
@@ -28,23 +37,36 @@ def _write(values: Values) -> None:
                 os.environ[name] = value
     finally:
         _ours.reset(token)
+        uuid_mask.apply()
 
 
-def keep(names: Collection[str], refused: Callable[[str, str | None], None]) -> None:
-    """From now on only `set_variables` changes these. Other attempts are passed to `refused`, and have no effect."""
+def watch(names: Collection[str], accept: Accept) -> None:
+    """From now on `accept` decides on each change to these that does not come from `set_variables`."""
+    _watched.update(dict.fromkeys(names, accept))
+    _hook_environ()
 
+
+def _is_accepted(name: str, value: str | None) -> bool:
+    if name not in _watched or _ours.get() or value == os.environ.get(name):
+        return True
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") in (__name__, "os", "collections.abc"):
+        frame = frame.f_back
+    return _watched[name](name, value, frame.f_globals.get("__name__", "") if frame else "")
+
+
+@functools.cache
+def _hook_environ() -> None:
     class Environment(type(os.environ)):  # type: ignore[misc]
         def __setitem__(self, name: str, value: str) -> None:
-            if name not in names or _ours.get():
+            if _is_accepted(name, value):
                 super().__setitem__(name, value)
-            elif value != self.get(name):
-                refused(name, value)
+            if name in _watched:
+                uuid_mask.apply()
 
         def __delitem__(self, name: str) -> None:
-            if name not in names or _ours.get() or name not in self:
+            if _is_accepted(name, None):
                 super().__delitem__(name)
-            else:
-                refused(name, None)
 
         def clear(self) -> None:  # the inherited one would wait for ever for the kept names to go
             for name in list(self):

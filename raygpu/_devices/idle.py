@@ -12,7 +12,8 @@ from raygpu.errors import listed
 
 _LOCK_FOLDER = "/tmp"  # not TMPDIR, which differs between the users and jobs that must see each other's claims
 _UNEXPLAINED_USE = GIB  # the driver itself takes a few hundred MiB
-_DESKTOP = ("Xorg", "Xwayland", "gnome-shell", "gnome-remote", "kwin", "plasmashell")
+# A desktop's display server, and the MPS server, which stays when its clients have gone.
+_SERVICES = ("Xorg", "Xwayland", "gnome-shell", "gnome-remote", "kwin", "plasmashell", "nvidia-cuda-mps")
 
 
 def why_busy(card: Card, own_pids: Collection[int] = ()) -> str | None:
@@ -21,15 +22,22 @@ def why_busy(card: Card, own_pids: Collection[int] = ()) -> str | None:
         return "it is lost"
     if card.compute_mode == "prohibited":
         return "its compute mode prohibits every process"
-    others = [h for h in card.holders if h.pid not in own_pids and not (h.command or "").startswith(_DESKTOP)]
+    others = [h for h in card.holders if h.pid not in own_pids and not (h.command or "").startswith(_SERVICES)]
     if others:
         return f"in use by {listed(others, 3)}"
     # A container may be shown no processes at all.
     if not card.holders and not card.displays and card.total and card.free is not None:
-        used = card.total - card.free
+        used = card.total - card.free if card.used is None else card.used
         if used > _UNEXPLAINED_USE:
             return f"{rough_size(used)} is in use by a process that NVML does not list"
     return None
+
+
+def is_nearly_full(card: Card) -> bool:
+    """Whether the memory that one more context takes could make the card's users run out."""
+    if not card.total or card.free is None:
+        return False
+    return card.free < min(max(2 * GIB, card.total // 10), card.total // 2)
 
 
 class Claims:
@@ -60,19 +68,27 @@ class Claims:
             os.close(self._files.pop())
 
     def _lock(self, card: Card) -> bool:
-        import fcntl  # POSIX only
-
+        """False if another job has the card. A claim is a courtesy, so one that cannot be made is done without."""
         path = os.path.join(_LOCK_FOLDER, f"raygpu-{str(card.uuid or card.id).replace('/', '-')}.lock")
-        # Creating and opening are separate steps, as Linux refuses O_CREAT on another user's file in /tmp.
-        with contextlib.suppress(FileExistsError):
-            created = os.open(path, os.O_CREAT | os.O_EXCL, 0o444)
-            os.fchmod(created, 0o444)
-            os.close(created)
-        file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(file)
-            return False
-        self._files.append(file)
+            self._files.append(_locked(path))
+        except (OSError, ImportError) as error:
+            return not isinstance(error, BlockingIOError)
         return True
+
+
+def _locked(path: str) -> int:
+    import fcntl  # POSIX only
+
+    # Creating and opening are separate steps, as Linux refuses O_CREAT on another user's file in /tmp.
+    with contextlib.suppress(OSError):
+        created = os.open(path, os.O_CREAT | os.O_EXCL, 0o444)
+        os.fchmod(created, 0o444)
+        os.close(created)
+    file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(file)
+        raise
+    return file

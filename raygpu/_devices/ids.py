@@ -6,7 +6,7 @@ import operator
 import re
 import reprlib
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set, Sized
 from itertools import islice
 from typing import Literal, SupportsIndex
 
@@ -46,6 +46,21 @@ def parse_device_ids(value: object) -> DeviceIds:
         if sum(map(len, nodes.values())) > MAX_IDS:
             raise ValueError(_TOO_MANY)
     return nodes
+
+
+def parse_excluded_ids(value: object) -> Ids | dict[str, Ids] | None:
+    """Cards to stay off: ids, or a mapping from node to ids. An empty list excludes nothing. Raises ValueError."""
+    if isinstance(value, Mapping):
+        value = {node: ids for node, ids in value.items() if not _is_empty(ids)}
+    if _is_empty(value):
+        return None
+    if (ids := parse_device_ids(value)) == "idle":
+        raise ValueError('"idle" names no card to stay off; to use only idle cards, set device_ids="idle"')
+    return ids
+
+
+def _is_empty(value: object) -> bool:
+    return value.strip() in ("", "[]") if isinstance(value, str) else isinstance(value, Sized) and len(value) == 0
 
 
 def parse_ids(value: object) -> Ids:

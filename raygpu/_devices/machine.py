@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import ipaddress
 import os
+import platform
 import re
 import socket
+import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from raygpu._devices import libcuda, nvml
+from raygpu._devices import libcuda, nvml, slurm
 from raygpu._devices.ids import DeviceId, Ids
 from raygpu._devices.mask import MASK, ORDER, PCI_ORDER, bad_mask, meaning
 from raygpu._devices.nvml import Card, Inventory
 from raygpu.errors import Finding, error_for, listed
 
-_SLURM_GPUS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE")
-_CONTEXT = (ORDER, "SLURM_JOB_ID", *_SLURM_GPUS, "NVIDIA_VISIBLE_DEVICES", "KUBERNETES_SERVICE_HOST")
+_CONTEXT = (ORDER, *slurm.VARIABLES, "NVIDIA_VISIBLE_DEVICES", "KUBERNETES_SERVICE_HOST")
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,43 @@ class Machine:
     mask: str | None = None
     variables: Mapping[str, str] = field(default_factory=dict)
     in_container: bool = False
+    system: str = "linux"
+    """As `sys.platform` has it."""
+    is_arm: bool = False
+    has_rocm: bool = False
 
     @classmethod
     def here(cls, mask: str | None, timeout_s: float | None = None) -> Machine:
         """Give `timeout_s` in a process that nothing else would end if the driver hung."""
-        variables = context()
+        variables, inventory = context(), nvml.inventory(timeout_s)
+        in_kubernetes = "KUBERNETES_SERVICE_HOST" in variables
+        if in_kubernetes and variables.get("NVIDIA_VISIBLE_DEVICES") != "all":  # "all" bypasses the device plugin
+            inventory = replace(inventory, cards=tuple(replace(card, time_sliced=True) for card in inventory.cards))
         marks = ("/.dockerenv", "/run/.containerenv", "/.singularity.d")
-        in_container = "KUBERNETES_SERVICE_HOST" in variables or any(map(os.path.exists, marks))
-        return cls(socket.gethostname(), nvml.inventory(timeout_s), mask, variables, in_container)
+        hip = getattr(sys.modules.get("torch.version"), "hip", None)
+        return cls(
+            socket.gethostname(),
+            inventory,
+            mask,
+            variables,
+            in_container=in_kubernetes or any(map(os.path.exists, marks)),
+            system=sys.platform,
+            is_arm=platform.machine().lower() in ("aarch64", "arm64"),
+            has_rocm=not inventory.cards and bool(hip or os.path.exists("/dev/kfd")),
+        )
+
+    def as_first_seen(self, uuids: Sequence[str | None]) -> Machine:
+        """With the numbers and UUIDs that NVML gave earlier. A lost card has no UUID, and a drained one no number."""
+        if len(uuids) == len(self.cards):
+            cards = [replace(card, uuid=card.uuid or uuid) for card, uuid in zip(self.cards, uuids, strict=True)]
+        elif present := {card.uuid: card for card in self.cards if card.uuid}:
+            cards = [
+                replace(present[uuid], index=index) if uuid and uuid in present else Card(index, uuid, lost=True)
+                for index, uuid in enumerate(uuids)
+            ]
+        else:
+            return self
+        return replace(self, inventory=replace(self.inventory, cards=tuple(cards)))
 
     @property
     def cards(self) -> tuple[Card, ...]:
@@ -45,50 +75,68 @@ class Machine:
 
     @property
     def slurm_gave_gpus(self) -> bool:
-        gpus, step, count = (self.variables.get(name) for name in _SLURM_GPUS)
-        return bool(gpus or step or count not in (None, "", "0"))
+        return slurm.gave_gpus(self.variables)
+
+    @property
+    def grant(self) -> Ids | None:
+        """The ids that the mask, or Slurm where there is no mask, means to grant. None is all. Raises `bad-mask`."""
+        return slurm.grant(self.variables, len(self.cards)) if self.mask is None else meaning(self.mask)
+
+    def slurm_withholds(self, card: Card) -> bool:
+        """Whether the card is visible only because the node has no device cgroups."""
+        return self.mask is None and (ids := self.grant) is not None and card.index not in ids
 
     @property
     def is_mixed(self) -> bool:
         return len({card.name for card in self.cards if not card.lost}) > 1
 
     def behind(self, entries: Sequence[DeviceId], *, ask_cuda: bool = True) -> list[Card | None]:
-        """The card that CUDA takes each entry of a mask to mean.
+        """The card that each entry of a mask stands for. Where only CUDA knows and does not say, this is a guess."""
+        cards = self.surely_behind(entries, ask_cuda=ask_cuda)
+        if cards is None:  # compute capability stands in for speed
+            order = sorted(self.cards, key=lambda card: card.capability or (0, 0), reverse=True)
+            return [self._one_behind(entry, order) for entry in entries]
+        return cards
 
-        Numbers count in CUDA's order. Among mixed models that is "fastest first", which only CUDA knows,
-        so a child process is asked. Without its answer, compute capability stands in for speed.
+    def surely_behind(self, entries: Sequence[DeviceId], *, ask_cuda: bool = True) -> list[Card | None] | None:
+        """The same, or None in place of a guess.
+
+        Among mixed models numbers count "fastest first", which only CUDA knows, so a child process is asked.
+        Otherwise they count as in `nvidia-smi`, lost cards included: that is what the mask's author meant.
         """
-        order = [card for card in self.cards if not card.lost]
-        entries = [int(each) if str(each).strip().isdecimal() else each for each in entries]
-        if self.is_mixed and self.variables.get(ORDER) != PCI_ORDER and any(isinstance(e, int) for e in entries):
-            order.sort(key=lambda card: card.capability or (0, 0), reverse=True)
+        has_numbers = any(str(each).strip().isdecimal() for each in entries)
+        if self.is_mixed and self.variables.get(ORDER) != PCI_ORDER and has_numbers:
             uuids = libcuda.uuids_under({MASK: ",".join(map(str, entries))}) if ask_cuda else None
-            if uuids and len(uuids) == len(entries):
-                entries = uuids
-        return [self._one_behind(entry, order) for entry in entries]
+            if not uuids or len(uuids) != len(entries):
+                return None
+            entries = uuids
+        return [self._one_behind(entry, self.cards) for entry in entries]
 
-    def _one_behind(self, entry: DeviceId, order: list[Card]) -> Card | None:
-        if isinstance(entry, int):
-            return order[entry] if entry < len(order) else None
+    def _one_behind(self, entry: DeviceId, order: Sequence[Card]) -> Card | None:
+        entry = str(entry).strip()
+        if entry.isdecimal():
+            return order[int(entry)] if int(entry) < len(order) else None
         if entry.startswith("MIG-"):  # NVML's list of cards does not show slices
             return Card(uuid=entry)
         matches = [card for card in order if names(entry, card)]
         return matches[0] if len(matches) == 1 else None
 
     def granted(self) -> list[Card]:
-        """The cards that the mask was meant to grant. Raises `bad-mask`."""
-        ids = meaning(self.mask)
-        if ids is None:
-            return list(self.cards)
+        """The cards that were meant to be granted. Raises `bad-mask`."""
+        ids = self.grant
+        if ids is None or self.mask is None:
+            return [card for card in self.cards if not self.slurm_withholds(card)]
+        if all(isinstance(each, int) for each in ids):  # Ray and CUDA both read 0,1,2,3 on two cards as 0,1
+            ids = ids[: len(self.cards) or None]
         cards = self.behind(ids)
         missing = [each for each, card in zip(ids, cards, strict=True) if card is None]
         if missing and self.cards and not any(card.lost for card in self.cards):
-            raise bad_mask(self.mask or "", f"{listed(missing)} names no single card; {self.host} has {self.listing()}")
+            raise bad_mask(self.mask, f"{listed(missing)} names no single card; {self.host} has {self.listing()}")
         return list(dict.fromkeys(card for card in cards if card))
 
     def on_offer(self, ids: Ids) -> list[Card]:
         """What `ids` may choose from. NVML lists no MIG slices, so with no mask to narrow they are taken on trust."""
-        slices = [Card(uuid=str(each)) for each in ids if str(each).startswith("MIG-") and meaning(self.mask) is None]
+        slices = [Card(uuid=str(each)) for each in ids if str(each).startswith("MIG-") and self.grant is None]
         return [*self.granted(), *slices]
 
     def own_names(self, candidates: Iterable[str]) -> list[str]:
@@ -167,3 +215,13 @@ def mask_for(cards: Sequence[Card], machine: Machine) -> dict[str, str]:
     if any(card.index is None for card in cards) or any(card.lost for card in machine.cards):
         return {MASK: ",".join(card.uuid for card in cards if card.uuid)}
     return {MASK: ",".join(str(card.index) for card in cards), ORDER: PCI_ORDER}
+
+
+def mask_for_ray(cards: Sequence[Card], machine: Machine) -> dict[str, str]:
+    """The same, but in numbers even beside a lost card, if CUDA confirms that it counts without that one."""
+    working = [card for card in machine.cards if not card.lost]
+    if cards and len(working) < len(machine.cards) and all(card in working for card in cards):
+        numbers = {MASK: ",".join(str(working.index(card)) for card in cards), ORDER: PCI_ORDER}
+        if libcuda.uuids_under(numbers) == [card.uuid for card in cards]:
+            return numbers
+    return mask_for(cards, machine)

@@ -13,6 +13,7 @@ from raygpu._devices.ids import MAX_IDS, Ids, each_id
 from raygpu.errors import RayGpuError, fault
 
 MASK = "CUDA_VISIBLE_DEVICES"
+HIP_MASK = "HIP_VISIBLE_DEVICES"
 ORDER = "CUDA_DEVICE_ORDER"
 PCI_ORDER = "PCI_BUS_ID"
 

@@ -3,33 +3,37 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from concurrent import futures
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-import pynvml
-
 from raygpu._devices.sizes import rough_size
-from raygpu.errors import fault
+from raygpu.errors import Finding, fault, printable
+
+try:
+    import pynvml
+except ImportError:  # uninstalling an old package of that name takes nvidia-ml-py's file with it
+    pynvml = None
 
 _T = TypeVar("_T")
 
-DriverState = Literal["ok", "absent", "not-loaded", "mismatch", "unknown"]
+DriverState = Literal["ok", "absent", "not-loaded", "mismatch", "old-pynvml", "unknown"]
 
 HANG_FIX = (
     "see whether `nvidia-smi` hangs too; if so the driver needs a reset. If it is only slow, raise check_timeout_s."
 )
 
-_STATES: dict[int, DriverState] = {
-    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "absent",
-    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "not-loaded",
-    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "mismatch",
-}
-_LOST = (pynvml.NVML_ERROR_GPU_IS_LOST,)
-_MODES = {pynvml.NVML_COMPUTEMODE_PROHIBITED: "prohibited", pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: "exclusive"}
+# The numbers of nvml.h, which an old binding may have no names for.
+_UNINITIALIZED, _GPU_IS_LOST, _UNKNOWN = 1, 15, 999
+_STATES: dict[int, DriverState] = {9: "not-loaded", 12: "absent", 18: "mismatch"}
+_MODES = {2: "prohibited", 3: "exclusive"}
+_NEWEST_NAMES = ("nvmlMemory_v2", "nvmlDeviceGetMPSComputeRunningProcesses", "nvmlDeviceGetMigMode")
+
+_session_pid: int | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,16 @@ class Card:
     lost: bool = False
     holders: tuple[Holder, ...] = ()
     displays: tuple[Holder, ...] = ()
+    used: int | None = None
+    """Without what the driver reserves for itself, where the driver tells the two apart."""
+    mig: bool = False
+    time_sliced: bool = False
+    """Kubernetes handed it out, and may have handed it to other pods too."""
+
+    @property
+    def is_divided(self) -> bool:
+        """Whether several nodes may rightly show this UUID."""
+        return self.mig or self.time_sliced
 
     @property
     def id(self) -> int | str:
@@ -104,36 +118,77 @@ def _within(timeout_s: float | None, read: Callable[[], _T]) -> _T | None:
     return result.result() if result.done() else None
 
 
+def uuids(timeout_s: float) -> list[str | None] | None:
+    """Each card's UUID in NVML's order, with None for a lost card. This is much quicker than an inventory."""
+
+    def read() -> list[str | None]:
+        handles = [_field(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(_field(_count) or 0)]
+        return [handle and _field(pynvml.nvmlDeviceGetUUID, handle) for handle in handles]
+
+    return _within(timeout_s, read)
+
+
+def old_binding() -> Finding | None:
+    """Older packages on PyPI install a `pynvml` too. nvidia-ml-py's is a single file, so a folder hides it."""
+    if _is_usable() and not hasattr(pynvml, "__path__"):
+        return None
+    found = f"{pynvml.__file__} is not the pynvml of a current nvidia-ml-py" if pynvml else "pynvml cannot be imported"
+    return Finding(
+        "old-pynvml",
+        f"{found}, so raygpu {'may misread' if _is_usable() else 'cannot list'} the cards.",
+        'pip uninstall -y pynvml nvidia-ml-py3, and then pip install --force-reinstall "nvidia-ml-py>=12.535.108".',
+    )
+
+
+def _is_usable() -> bool:
+    return all(hasattr(pynvml, name) for name in _NEWEST_NAMES)
+
+
+def _count() -> int:
+    """The number of cards, from this process's one NVML session.
+
+    The session is never shut down, because without persistence mode each start can take seconds. A fork does not
+    inherit a working one, and another library may have closed it.
+    """
+    global _session_pid
+    if _session_pid == os.getpid():
+        try:
+            return int(pynvml.nvmlDeviceGetCount())
+        except pynvml.NVMLError as error:
+            if error.value != _UNINITIALIZED:
+                raise
+    pynvml.nvmlInit()
+    _session_pid = os.getpid()
+    return int(pynvml.nvmlDeviceGetCount())
+
+
 def _inventory() -> Inventory:
+    if not _is_usable():
+        return Inventory("old-pynvml")
     try:
-        pynvml.nvmlInit()
+        indices = range(_count())
     except pynvml.NVMLError as error:
         return Inventory(_STATES.get(error.value, "unknown"), error=str(error))
-    try:
-        # A card that has fallen off the bus often gives "Unknown Error". That counts only if another card answers.
-        indices = range(_field(pynvml.nvmlDeviceGetCount) or 0)
-        cards = tuple(_card(index, (*_LOST, pynvml.NVML_ERROR_UNKNOWN)) for index in indices)
-        return Inventory(
-            "ok",
-            tuple(map(_card, indices)) if all(card.lost for card in cards) else cards,
-            _field(pynvml.nvmlSystemGetDriverVersion),
-            _field(pynvml.nvmlSystemGetCudaDriverVersion),
-        )
-    finally:
-        _field(pynvml.nvmlShutdown)
+    # A card that has fallen off the bus often gives "Unknown Error". That counts only if another card answers.
+    cards = tuple(_card(index, (_GPU_IS_LOST, _UNKNOWN)) for index in indices)
+    return Inventory(
+        "ok",
+        tuple(_card(index, (_GPU_IS_LOST,)) for index in indices) if all(card.lost for card in cards) else cards,
+        _field(pynvml.nvmlSystemGetDriverVersion),
+        _field(pynvml.nvmlSystemGetCudaDriverVersion),
+    )
 
 
 def _reread(card: Card) -> Card:
-    if card.index is None or card.lost:
+    if card.index is None or card.lost or not _is_usable():
         return card
     try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return card
-    try:
-        return _card(card.index)
-    finally:
-        _field(pynvml.nvmlShutdown)
+        _count()
+        if card.uuid:
+            return _described(card, pynvml.nvmlDeviceGetHandleByUUID(card.uuid))
+        return _described(card, pynvml.nvmlDeviceGetHandleByIndex(card.index))
+    except pynvml.NVMLError as error:
+        return replace(card, lost=error.value == _GPU_IS_LOST)
 
 
 def _field(query: Callable[..., Any], *args: object) -> Any:
@@ -143,18 +198,29 @@ def _field(query: Callable[..., Any], *args: object) -> Any:
         return None
 
 
-def _card(index: int, lost: Collection[int] = _LOST) -> Card:
+def _card(index: int, lost: tuple[int, ...]) -> Card:
     try:
-        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        return _described(Card(index), pynvml.nvmlDeviceGetHandleByIndex(index))
     except pynvml.NVMLError as error:
         return Card(index, lost=error.value in lost)
-    memory = _field(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    return Card(
-        index,
+
+
+def _described(card: Card, handle: Any) -> Card:
+    # The first version of the call, which is all that drivers before 510 have, counts the driver's reserve as used.
+    memory = _field(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+    memory = memory or _field(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    processes = [
+        *(_field(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()),
+        *(_field(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle) or ()),
+    ]
+    mig_now, _ = _field(pynvml.nvmlDeviceGetMigMode, handle) or (0, 0)
+    return replace(
+        card,
         uuid=_field(pynvml.nvmlDeviceGetUUID, handle),
         name=_field(pynvml.nvmlDeviceGetName, handle),
         total=memory.total if memory else None,
         free=memory.free if memory else None,
+        used=memory.used if memory else None,
         capability=_field(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
         compute_mode=_MODES.get(_field(pynvml.nvmlDeviceGetComputeMode, handle), "default"),
         ecc_errors=_field(
@@ -163,7 +229,8 @@ def _card(index: int, lost: Collection[int] = _LOST) -> Card:
             pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
             pynvml.NVML_VOLATILE_ECC,
         ),
-        holders=_holders(_field(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)),
+        mig=bool(mig_now),
+        holders=tuple(dict.fromkeys(_holders(processes))),
         displays=_holders(_field(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle)),
     )
 
@@ -174,6 +241,5 @@ def _holders(processes: list[Any] | None) -> tuple[Holder, ...]:
 
 def _command(pid: int) -> str | None:
     with contextlib.suppress(OSError):
-        # Anyone can name a process, so nothing in the name may reach a terminal as a control code.
-        return "".join(filter(str.isprintable, Path(f"/proc/{pid}/comm").read_text(errors="replace")))
+        return printable(Path(f"/proc/{pid}/comm").read_text(errors="replace").removesuffix("\n"))
     return None

@@ -193,6 +193,6 @@ def _show(checkups: list[Checkup], findings: list[Finding], notes: list[str]) ->
     if checkups:
         good, busy = verdicts.count("ok"), verdicts.count("busy")
         passed = f"{good} GPU{'s' * (good != 1)} passed the check" + (
-            f", and {busy} busy in Ray went unchecked." if busy else "."
+            f", and {busy} busy went unchecked." if busy else "."
         )
         show(out, passed, "red" if findings else "green")

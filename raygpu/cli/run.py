@@ -63,11 +63,12 @@ def run(
 
 def _validated(stored: dict[str, Any], given: dict[str, str], path: str | None) -> dict[str, Any]:
     values: dict[str, Any] = {name: value for name, value in (stored | given).items() if value is not None}
-    try:
-        if given.get("device_ids", "").lstrip().startswith("{"):  # a list for each node
-            values["device_ids"] = spec_file.parse(given["device_ids"])
-    except ValueError as error:
-        raise click.UsageError(f"--device-ids: {error}") from None
+    for name in ("device_ids", "exclude_device_ids"):
+        try:
+            if given.get(name, "").lstrip().startswith("{"):  # a list for each node
+                values[name] = spec_file.parse(given[name])
+        except ValueError as error:
+            raise click.UsageError(f"{flag_for(name)}: {error}") from None
     try:
         GpuSpec.model_validate(values)
     except ValidationError as error:

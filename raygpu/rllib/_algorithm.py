@@ -126,4 +126,6 @@ def _attempt(run: Run, base: Any, algorithm: Any, given: Any, construct: Constru
     if request and plan.gpus and not plan.learners:
         crew.seat_local_learner(plan)
         run.admit(request)  # again, as that may have found a card to be bad
-    build(algorithm, crew, config, construct)
+    crew.answer_get_device(plan.gpus)
+    with crew.noting_errors():
+        build(algorithm, crew, config, construct)

@@ -5,13 +5,13 @@ This base is for a Tune trial, whose group is already placed and whose checks th
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 from raygpu._check import worker
-from raygpu._check.order import Order, Seat
+from raygpu._check.order import Order, Outcome, Seat
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,15 @@ class Crew:
         assert worker.current
         return Post(replace(worker.current.order, gpus=bundle["GPU"], role=role, by_default=False))
 
+    def on_cpu(self, role: str) -> Order:
+        """The order for a process that is to see no card."""
+        assert worker.current
+        return replace(worker.current.order, gpus=0, role=role, by_default=False)
+
+    def hear(self, verdicts: Sequence[Outcome]) -> None:
+        """Outcomes that came straight from a role's process, in case the mailbox has lost them."""
+        worker.verdicts.extend(verdicts)
+
     def troubled(self, post: Post) -> bool:
         """Whether a check has failed that is yet to be judged."""
         return False
@@ -44,7 +53,7 @@ class Crew:
     def must_retry(self, post: Post, *, passed: bool | None) -> bool:
         """Judge a start. `passed` is None when a process died, which may have nothing to do with its check."""
         if passed is False:
-            raise worker.CheckFailed("a learner or env runner failed its GPU check")
+            raise worker.CheckFailed
         return False
 
     def catch_up(self) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import ray
 
-from raygpu._check import probe, worker
+from raygpu._check import numbering, probe, worker
 from raygpu._check.examine import Examination
 from raygpu._check.order import Fault, Order, Seat, Usage
 from raygpu._check.usage import EARLY_REPORTS, Meter
@@ -60,8 +60,10 @@ class Seated:
 def seat_learner(run: Run, plan: Plan) -> Seated:
     """The cards stay reserved until the run closes."""
     node_id = ray.get_runtime_context().get_node_id()
-    machine = Machine.here(os.environ.get(MASK), run.spec.check_timeout_s)
+    machine = numbering.as_the_job_knows(Machine.here(os.environ.get(MASK), run.spec.check_timeout_s))
     tied = libcuda.initialised_uuids()
+    if tied and (machine.mask or "").startswith("MIG-"):  # CUDA gives the UUID of a slice's parent
+        tied = str(machine.mask).split(",")[: len(tied)]
     pool = _reachable(run.pool, node_id, machine, tied, plan)
     request = Request([with_accelerator({"GPU": plan.gpus}, plan.accelerator_type)])
     run.refuse_waiting_for_ourselves(request, pool)
@@ -80,10 +82,10 @@ def seat_learner(run: Run, plan: Plan) -> Seated:
         else:
             group = supervisor.obtain(request)
             assert group is not None
-            if (places := steering.read_places([(group, 0)])) is None:
+            if (place := steering.read_places([(group, 0)])[0]) is None:
                 supervisor.placer.give_back(group)
                 continue
-            ray_ids = places[0][1]
+            ray_ids = place[1]
         order = replace(supervisor.order(plan.gpus), role="local learner", mailbox=None, watch_use=False)
         seats = [Seat(ray_id, ordinal, cards[ray_id]) for ordinal, ray_id in enumerate(sorted(ray_ids))]
         if tied:
@@ -116,9 +118,7 @@ def seat_learner(run: Run, plan: Plan) -> Seated:
         else:
             time.sleep(rest_s)
 
-    meter = worker.begin(order, tuple(seats)).meter
-    assert meter is not None
-    seated = Seated(tuple(seats), order, meter, supervisor.evidence)
+    seated = Seated(tuple(seats), order, Meter(seats), supervisor.evidence)
     run.cleanup.callback(seated.close)
     return seated
 

@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import os
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import ray
 
-from raygpu._check import assignment, worker
+from raygpu._check import assignment, device, numbering, worker
 from raygpu._check.examine import Examination
-from raygpu._check.order import Seat
+from raygpu._check.order import Order, Outcome, Seat
 from raygpu._cluster.fit import Request
 from raygpu._cluster.run import Run
 from raygpu._cluster.settings import conflict, flags, with_accelerator
 from raygpu._cluster.supervisor import Supervisor
-from raygpu._devices.machine import Machine
-from raygpu._devices.mask import MASK
 from raygpu.errors import RayGpuError, error_for
 from raygpu.rllib._config import Plan
 from raygpu.rllib._crew import Crew, Post
@@ -51,8 +48,9 @@ class OwnCrew(Crew):
     def _own_seats(self, gpus: float) -> tuple[Seat, ...]:
         """In a task or trial, a local learner takes the cards that Ray gave that process."""
         order = replace(self._supervisor.order(gpus), role="local learner", mailbox=None, watch_use=False)
-        if worker.current and worker.current.seats:  # checked, but for the trial's spec and not for this one
-            machine = Machine.here(os.environ.get(MASK))
+        checked = worker.for_this_work()
+        if checked and checked.seats:  # but for the trial's spec, and not for this one
+            machine = numbering.this_node()
             seats, faults = assignment.take_seats(machine, order)
             if not faults:  # whatever the mode, as a local learner is about to start CUDA here
                 faults = Examination(machine, seats, order.needs).in_process(contextlib.nullcontext, sees_others=False)
@@ -78,6 +76,18 @@ class OwnCrew(Crew):
             )
         group = None if has_room else self._supervisor.obtain(request)  # a trial may have reserved them already
         return Post(replace(self._supervisor.order(bundle["GPU"]), role=role), group, request)
+
+    def on_cpu(self, role: str) -> Order:
+        return replace(self._supervisor.order(0), role=role)
+
+    def hear(self, verdicts: Sequence[Outcome]) -> None:
+        self._supervisor.hear(verdicts)
+
+    def answer_get_device(self, gpus: float) -> None:
+        """From now until the algorithm stops. `gpus` is what each learner has."""
+        self._device = worker.Checked(self._supervisor.order(gpus), self.seats)
+        device.open_algorithms.append(self._device)
+        self._run.on_close.callback(device.open_algorithms.remove, self._device)
 
     def troubled(self, post: Post) -> bool:
         return post.order.key in self._supervisor.troubled()
@@ -121,13 +131,15 @@ class OwnCrew(Crew):
                 self._supervisor.judge(post.order.role, self._supervisor.outcomes(key), post.request)
 
     def trained(self) -> None:
+        self._supervisor.read_mail()
         if self._seated:
             self._seated.trained()
 
     @contextlib.contextmanager
     def noting_errors(self) -> Iterator[None]:
         try:
-            yield
+            with device.calling(self._device):
+                yield
         except BaseException as error:
             # A copy, since the traceback would keep a dropped algorithm alive, and with it its cards.
             is_plain = isinstance(error, RayGpuError | KeyboardInterrupt | SystemExit)

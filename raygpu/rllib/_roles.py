@@ -19,7 +19,6 @@ from raygpu._check import worker
 from raygpu._check.order import Order
 from raygpu._cluster import hooks
 from raygpu._cluster.shipping import named_like, shipped
-from raygpu._devices.mask import MASK
 from raygpu.rllib import _private
 from raygpu.rllib._crew import Crew, Post
 
@@ -56,18 +55,6 @@ def _checked(base: Any, order: Order, *, numbered: bool = False) -> Any:
     return named_like(base, Checked)
 
 
-def _without_gpus(base: Any) -> Any:
-    """Since Ray 2.56 a process that reserved no GPU still sees them all."""
-    mask = MASK
-
-    class WithoutGpus(base):  # type: ignore[misc]
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            os.environ[mask] = ""
-            super().__init__(*args, **kwargs)
-
-    return named_like(base, WithoutGpus)
-
-
 class Learners(_Executor):  # type: ignore[misc]
     def __init__(self, crew: Crew, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -77,7 +64,7 @@ class Learners(_Executor):  # type: ignore[misc]
     def start(self, *, train_cls: Any, **arguments: Any) -> None:
         bundle = {name: amount for name, amount in self._resources_per_worker.items() if amount}
         if "GPU" not in bundle:
-            super().start(train_cls=_without_gpus(train_cls), **arguments)
+            super().start(train_cls=_checked(train_cls, self._crew.on_cpu("learner")), **arguments)
             return
         while True:
             post = self._crew.post("learner", bundle, self._num_workers)
@@ -87,7 +74,8 @@ class Learners(_Executor):  # type: ignore[misc]
                 with self._crew.watching(post):
                     super().start(worker.require_passed, train_cls=checked, **arguments)
             except ray.exceptions.RayError as error:
-                failed = isinstance(getattr(error, "cause", None), worker.CheckFailed)
+                if failed := isinstance(cause := getattr(error, "cause", None), worker.CheckFailed):
+                    self._crew.hear(getattr(cause, "args", ()))
                 if not self._crew.must_retry(post, passed=False if failed else None):
                     raise
             else:
@@ -122,7 +110,8 @@ class Runners(EnvRunnerGroup):
             if post.group:
                 self._remote_args = {**options, "scheduling_strategy": PlacementGroupSchedulingStrategy(post.group)}
         else:
-            self.env_runner_cls = _without_gpus(runner_class)
+            # Since Ray 2.56 a process that reserved no GPU still sees them all.
+            self.env_runner_cls = _checked(runner_class, self._crew.on_cpu(f"{self._role} {index}"))
         try:
             return super()._make_worker(**arguments)
         finally:
@@ -150,12 +139,14 @@ class Runners(EnvRunnerGroup):
             actors[index] = self._make_worker(**self._arguments[index])
 
     def _passed(self, actor: Any, post: Post) -> bool | None:
-        future = actor.__ray_call__.remote(lambda _: worker.current is not None)
+        future = actor.__ray_call__.remote(worker.last_verdicts)
         while not ray.wait([future], timeout=_POLL_S)[0]:
             self._crew.catch_up()
             if self._crew.troubled(post):
                 return False
         try:
-            return bool(ray.get(future))
+            verdicts = ray.get(future)
         except ray.exceptions.RayActorError:
             return None
+        self._crew.hear(verdicts)
+        return not any(each.faults for each in verdicts)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from raygpu._check import worker
+from raygpu._check.device import get_device
 from raygpu._check.order import Seat
 from raygpu.errors import Finding, error_for, listed
 
@@ -62,7 +63,7 @@ def _settle_runner(runner: Any, role: str) -> list[Finding]:
     """RLlib's `add_module` leaves a GPU runner's new module on the CPU, so it is moved first."""
     if getattr(runner, "module", None) is not None:
         for _, module in _models(runner):
-            module.to(worker.get_device())
+            module.to(get_device())
     return _misplaced(runner, f"{role} {runner.worker_index}")
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import ray
 from ray.train.v2._internal.execution import callback as callbacks
+from ray.train.v2._internal.execution.context import get_train_context
 from ray.train.v2._internal.execution.failure_handling import FailureDecision
 from ray.train.v2._internal.execution.scaling_policy import NoopDecision, ResizeDecision
 from ray.train.v2.api.exceptions import ControllerError
@@ -58,6 +59,10 @@ def _quietly() -> Any:
         raise ControllerError(error) from None
 
 
+def _has_checkpoint() -> bool:
+    return get_train_context().get_checkpoint() is not None
+
+
 @dataclass
 class Guard(
     callbacks.ControllerCallback,
@@ -79,7 +84,7 @@ class Guard(
         self._workers: Any = None
         self._key = ""
         self._reports = 0
-        self._has_run = self._succeeded = False
+        self._has_run = self._succeeded = self._resumed = False
         module, _, name = _private.PLACEMENT_GROUP.partition(":")
         setattr(import_module(module), name, self._place)
 
@@ -101,6 +106,8 @@ class Guard(
     def after_worker_group_start(self, worker_group: Any) -> None:
         self._workers, self._reports, self._succeeded = worker_group, 0, False
         self._key = self._check(worker_group)
+        with contextlib.suppress(ray.exceptions.RayError):  # a worker's death is Ray's to deal with
+            self._resumed = ray.get(worker_group.execute_single_async(0, _has_checkpoint))
 
     def after_replica_group_start(self, replica_group: Any) -> None:
         self._check(replica_group)
@@ -110,13 +117,16 @@ class Guard(
         count = len(group)
         futures = [
             group.execute_single_async(
-                rank, shipped(worker.check), replace(order, role=f"worker {rank + 1} of {count}")
+                rank, shipped(worker.check_for_verdicts), replace(order, role=f"worker {rank + 1} of {count}")
             )
             for rank in range(count)
         ]
         with _quietly():
             while ray.wait(futures, num_returns=count, timeout=_POLL_S)[1] and not self.supervisor.is_stuck(order.key):
                 self.supervisor.pump()
+            for future in ray.wait(futures, num_returns=count, timeout=0)[0]:
+                with contextlib.suppress(ray.exceptions.RayError):
+                    self.supervisor.hear(ray.get(future))
             outcomes = self.supervisor.outcomes(order.key, ended=True)
             if not any(outcome.faults for outcome in outcomes):
                 ray.get(futures)  # a worker that died outside a CUDA call is Ray's to deal with
@@ -130,7 +140,8 @@ class Guard(
         return order.key
 
     def _refuse_shared(self, outcomes: list[Outcome]) -> None:
-        uuids = [seat.card.uuid for outcome in outcomes for seat in outcome.seats if seat.card.uuid]
+        cards = [seat.card for outcome in outcomes for seat in outcome.seats]
+        uuids = [card.uuid for card in cards if card.uuid and not card.is_divided]
         if self.nccl and len(set(uuids)) < len(uuids):
             raise shared_ranks(f"two workers were given {next(each for each in uuids if uuids.count(each) > 1)}")
 
@@ -145,7 +156,9 @@ class Guard(
             self.supervisor.pump()
 
     def before_worker_group_shutdown(self, worker_group: Any) -> None:
-        futures = worker_group.execute_async(worker.finish, conclusive=self._succeeded)
+        # A group that resumed from a checkpoint may have had no work left.
+        conclusive = self._succeeded and (self._reports >= EARLY_REPORTS or not self._resumed)
+        futures = worker_group.execute_async(worker.finish, conclusive=conclusive)
         ray.wait(futures, num_returns=len(futures), timeout=_USAGE_WAIT_S)
         with contextlib.suppress(RayGpuError):  # the workers must be shut down; the driver reads this from the report
             self.supervisor.pump()

@@ -17,6 +17,8 @@ HOOKS = (
     f"{_EXECUTION}.callback:ControllerCallback.before_controller_shutdown",
     f"{_EXECUTION}.callback:ControllerCallback.before_controller_abort",
     f"{_EXECUTION}.callback:ReportCallback.after_report",
+    f"{_EXECUTION}.context:get_train_context",
+    f"{_EXECUTION}.context:TrainContext.get_checkpoint",
     f"{_EXECUTION}.failure_handling:FailurePolicy.make_decision",
     f"{_EXECUTION}.scaling_policy:ScalingPolicy.make_decision_for_non_running_worker_group",
     f"{_EXECUTION}.scaling_policy:ScalingPolicy.make_decision_for_running_worker_group",

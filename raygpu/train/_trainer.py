@@ -163,7 +163,7 @@ class _Listener(threading.Thread):
             self._receive()
         except Warning as warning:  # the user's filter has made it an error
             self._warning = warning
-        except ray.exceptions.RayError:
+        except (ray.exceptions.RayError, ConnectionError):  # Ray has been shut down
             self._over.set()
 
     def __enter__(self) -> None:

@@ -12,19 +12,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import ray
 from ray.tune.execution.tune_controller import TuneController
 from ray.tune.experiment import Trial
 
 from raygpu._check import nesting
-from raygpu._cluster import hooks, settings
+from raygpu._cluster import deadlock, hooks, settings
+from raygpu._cluster.fit import Request
 from raygpu._cluster.run import Run
 from raygpu._cluster.supervisor import NOT_STARTED, Supervisor
 from raygpu.errors import RayGpuError
 from raygpu.tune import _private, _resources
 from raygpu.tune._manager import Actors, Resources
-from raygpu.tune._trial import checked
+from raygpu.tune._trial import FRESH_PROCESS, checked
 
 _PUMP_S = 0.5
+_ANSWER_S = 5.0
 
 
 class _ClassCache:
@@ -51,7 +54,8 @@ class Controller(TuneController):
         self._keys: dict[Any, str] = {}
         self._rests: dict[Any, float] = {}
         self._died_resetting: set[Trial] = set()
-        self._any_started = self._announced = False
+        self._any_started = self._announced = self._said_leftovers = False
+        self._inner_trainers: dict[str, Request] = {}
         self._next_pump = 0.0
         self._not_saved = {*vars(self), "_not_saved"}
         super().__init__(**arguments)  # which already adds the trials of a restored experiment
@@ -126,7 +130,7 @@ class Controller(TuneController):
 
             on_cpu = runners_on_cpu(self._run)
             arguments["config"].update(changes_for(trial.get_trainable_cls(), trial.config, plan.config, on_cpu=on_cpu))
-        prepare = [nesting.refuse_trainers if plan.by_default else settings.flags.in_trial]
+        prepare = [nesting.watch_trainers, None if plan.by_default else settings.flags.in_trial]
         prepare += [settings.flags.in_gpu_trial] if gpus and not plan.config else []
         arguments.update(raygpu_order=order, raygpu_prepare=list(filter(None, prepare)))
 
@@ -147,11 +151,39 @@ class Controller(TuneController):
         return f"Finished trials are kept. Once this is mended: gpu_tuner.restore({self.experiment_path!r}, trainable)."
 
     def _actor_started(self, tracked_actor: Any, log: str = "STARTED") -> None:
+        self._ask_for_verdicts(tracked_actor)
         if self._fails_check(tracked_actor, ended=True):
             self._replace(tracked_actor)
         else:
             self._any_started = True
             super()._actor_started(tracked_actor, log)
+
+    def _ask_for_verdicts(self, tracked: Any) -> None:
+        """The actor is up, so its check is over. If the mailbox has lost the outcome, the actor still has it."""
+        expected = bool(_resources.head_gpus(self._actor_to_trial[tracked].placement_group_factory))
+        if self._supervisor.may_have_missed(self._keys[tracked], expected=expected):
+            actor: Any = self._actor_manager._live_actors_to_ray_actors_resources[tracked][0]
+            with contextlib.suppress(ray.exceptions.RayError):  # Tune hears of its death by itself
+                self._supervisor.hear(ray.get(actor.raygpu_verdicts.remote(), timeout=_ANSWER_S))
+
+    def _maybe_reuse_cached_actor(self, trial: Trial) -> bool:
+        """Tune would drop a trial's own actor for a cached one, and so never reach a card that takes a while to get."""
+        tracked: Any = self._trial_to_actor.get(trial)
+        request, placer = self._resources.request(trial.placement_group_factory), self._supervisor.placer
+        if tracked and trial not in self._resetting_trials and placer.needs_steering(request):
+            is_starting = tracked in self._actor_manager._live_actors_to_ray_actors_resources
+            if is_starting or placer.is_coming(request):
+                return False
+        return bool(super()._maybe_reuse_cached_actor(trial))
+
+    def _on_trial_reset(self, trial: Trial, success: Any) -> None:
+        if success != FRESH_PROCESS:
+            super()._on_trial_reset(trial, success)
+            return
+        if not self._said_leftovers:
+            self._said_leftovers = True
+            self._run.journal.say("a trial left tensors on its card, so the next gets a fresh process.")
+        self._replace(self._trial_to_actor[trial])
 
     def _last_word(self, tracked: Any) -> float:
         trial = self._actor_to_trial.get(tracked)
@@ -159,6 +191,7 @@ class Controller(TuneController):
             self._rests.setdefault(tracked, 0)
         with self._deferring():
             self._supervisor.pump()
+        self._supervisor.inner_trainers.pop(self._keys[tracked], None)
         self._supervisor.evidence.ended(self._keys.pop(tracked))
         return self._rests.get(tracked, 0) if trial else self._rests.pop(tracked, 0)
 
@@ -223,12 +256,23 @@ class Controller(TuneController):
             return
         self._next_pump = time.monotonic() + _PUMP_S
         supervisor.pump()
+        self._refuse_deadlock()
         troubled = supervisor.troubled()
         for tracked, trial in list(self._actor_to_trial.items()):
             key = self._keys.get(tracked)
             is_due = key in troubled or (trial.status == Trial.RUNNING and supervisor.has_news(key))
             if is_due and self._fails_check(tracked, ended=False):
                 self._replace(tracked)
+
+    def _refuse_deadlock(self) -> None:
+        if self._inner_trainers == self._supervisor.inner_trainers:
+            return
+        self._inner_trainers = waiting = dict(self._supervisor.inner_trainers)
+        live: Any = self._actor_manager._live_actors_to_ray_actors_resources
+        groups = {
+            key: live[each][1].placement_group for each, key in self._keys.items() if key in waiting and each in live
+        }
+        deadlock.refuse([(group, waiting[key]) for key, group in groups.items()], self._run.pool)
 
     def _plan_anew(self) -> None:
         """Give every trial the CPU. None has started, or the run would not have fallen back."""

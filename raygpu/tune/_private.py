@@ -8,7 +8,7 @@ _CONTROLLER = "ray.tune.execution.tune_controller:TuneController"
 _MANAGER = "ray.air.execution._internal.actor_manager:RayActorManager"
 _CONTROLLER_METHODS = (
     "step add_trial checkpoint cleanup _schedule_trial_actor _actor_started _actor_failed _actor_stopped "
-    "_trial_task_failure _try_recover _unstage_trial_with_resources"
+    "_trial_task_failure _try_recover _unstage_trial_with_resources _maybe_reuse_cached_actor _on_trial_reset"
 )
 
 CONTROLLER = hooks.Swap("ray.tune.tune:TuneController")

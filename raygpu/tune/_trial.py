@@ -5,10 +5,17 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from ray.tune.trainable import FunctionTrainable
+
 from raygpu._check import worker
+from raygpu._check.reuse import Leftovers
+from raygpu._check.usage import EARLY_REPORTS
 from raygpu._cluster.shipping import named_like, shipped
 from raygpu.errors import RayGpuError
 from raygpu.tune._resources import is_algorithm
+
+FRESH_PROCESS = "fresh process"
+"""What `reset` returns when the actor must not be reused."""
 
 
 def checked(trainable: Any) -> Any:
@@ -25,15 +32,22 @@ def checked(trainable: Any) -> Any:
 
         base = for_trial(trainable)
 
+    verdicts, leftovers, fresh_process = shipped(worker.last_verdicts), shipped(Leftovers), FRESH_PROCESS
+    is_function, early = issubclass(trainable, FunctionTrainable), EARLY_REPORTS
+
     def progress(trial: Any) -> int:
-        return int(getattr(trial, "_iteration", 0))
+        """Reports from this process: a resumed trial's `training_iteration` counts the earlier ones too."""
+        return int(getattr(trial, "_iterations_since_restore", 0))
 
     def has_reported(trial: Any) -> bool:
+        if getattr(trial, "_restored", False):  # it may have had no work left
+            return progress(trial) > early
         return progress(trial) > 0 or getattr(trial, "_last_training_result", None) is not None
 
     class Checked(base):  # type: ignore[misc]
         def __init__(self, *args: Any, raygpu_order: Any, raygpu_prepare: Any = (), **kwargs: Any) -> None:
             self._raygpu_order, self._raygpu_started = raygpu_order, False
+            self._raygpu_leftovers = leftovers(keeps_state=not is_function)
             if check(raygpu_order, functools.partial(progress, self)):
                 return
             for prepare in raygpu_prepare:
@@ -47,15 +61,21 @@ def checked(trainable: Any) -> Any:
                 return
             self._raygpu_started = True
 
+        def raygpu_verdicts(self) -> Any:
+            return verdicts()
+
         def reset(self, *args: Any, **kwargs: Any) -> Any:
             finish(conclusive=has_reported(self))
-            reset = (
-                super().reset(*args, **kwargs)
-                if not check(self._raygpu_order, functools.partial(progress, self))
-                else True
-            )
+            self._iterations_since_restore = 0
+            # A function holds its tensors until the reset ends its thread. A class's reset runs the user's code.
+            if is_function and not super().reset(*args, **kwargs):
+                return False
             self._last_training_result = None
-            return reset
+            if self._raygpu_leftovers.are_too_large():
+                self.stop()
+                return fresh_process
+            failed = check(self._raygpu_order, functools.partial(progress, self))
+            return True if failed or is_function else super().reset(*args, **kwargs)
 
         def stop(self) -> None:
             finish(conclusive=has_reported(self))

@@ -12,6 +12,7 @@ _GPU = {
     "capability": re.compile(r"\d+\.\d"),
     "memory_mib": int,
     "context_mib": int,
+    "reserved_mib": int,
     "utilization": int,
     "compute_mode": {"default", "exclusive_process", "prohibited"},
     "mig": bool,
@@ -20,7 +21,7 @@ _GPU = {
     "ecc_uncorrected": int,
     "init": _INIT,
     "kernel": {"ok", "no_image", "ecc", "illegal_address", "wrong_result", "hang"},
-    "foreign": [{"pid": int, "mib": int, "release_after_s": _NUMBER}],
+    "foreign": [{"pid": int, "mib": int, "release_after_s": _NUMBER, "mps": bool}],
 }
 _MACHINE = {
     "gpus": [_GPU],

@@ -93,6 +93,7 @@ static void load_gpu(Machine *m, int index, const char *json) {
     g->bus = 0x1b + index;
     snprintf(g->bus_id, sizeof g->bus_id, "00000000:%02X:00.0", g->bus);
     g->total = number(json, "memory_mib", 15360) * MIB;
+    g->reserved = number(json, "reserved_mib", 0) * MIB;
     g->utilization = number(json, "utilization", 0);
     g->mig = number(json, "mig", 0);
     g->lost = number(json, "lost", 0);
@@ -145,10 +146,11 @@ static int alive(unsigned pid, unsigned long long started) {
     return end && strtoull(end, NULL, 10) == started;
 }
 
-static void hold(Usage *u, unsigned pid, unsigned long long bytes) {
+static void hold(Usage *u, unsigned pid, unsigned long long bytes, unsigned mps) {
     u->used += bytes;
     if (u->count == MAX_HOLDERS) return;
     u->holder[u->count].pid = pid;
+    u->holder[u->count].mps = mps;
     u->holder[u->count++].bytes = bytes;
 }
 
@@ -157,11 +159,13 @@ void gpusim_usage(const Machine *m, int index, Usage *u) {
     char word[128];
     const char *p;
     memset(u, 0, sizeof *u);
+    u->used = m->gpu[index].reserved;
     for (int i = 0; (p = item(field(m->gpu[index].json, "foreign"), i)); i++) {
         unsigned pid = number(p, "pid", 4000000 + i);
         snprintf(word, sizeof word, "seen%u", pid);
         int fd = open_state(m, index, word, O_RDONLY | O_CREAT);
-        if (age(fd) < number(p, "release_after_s", 1e18)) hold(u, pid, number(p, "mib", 0) * MIB);
+        if (age(fd) < number(p, "release_after_s", 1e18))
+            hold(u, pid, number(p, "mib", 0) * MIB, number(p, "mps", 0));
         close(fd);
     }
     DIR *dir = opendir(env("GPUSIM_STATE"));
@@ -172,7 +176,7 @@ void gpusim_usage(const Machine *m, int index, Usage *u) {
         char line[96] = "", *rest;  /* "START BYTES TIME_OF_LAST_KERNEL" */
         int fd = open_state(m, index, e->d_name + n, O_RDONLY);
         if (read(fd, line, sizeof line - 1) > 0 && alive(pid, strtoull(line, &rest, 10))) {
-            hold(u, pid, strtoull(rest, &rest, 10));
+            hold(u, pid, strtoull(rest, &rest, 10), 0);
             u->busy |= now() - strtod(rest, NULL) < 1.5;
         }
         close(fd);

@@ -10,7 +10,7 @@ typedef struct { int error, times, every; double hang_s; } InitFault;
 typedef struct {
     char name[96], uuid[96], bus_id[32];
     unsigned bus, major, minor, utilization, compute_mode, mig, lost;
-    unsigned long long total, ecc_corrected, ecc_uncorrected;
+    unsigned long long total, reserved, ecc_corrected, ecc_uncorrected;
     InitFault init;
     const char *json;
 } Gpu;
@@ -25,7 +25,7 @@ typedef struct {
 typedef struct {
     int count, busy;
     unsigned long long used;
-    struct { unsigned pid; unsigned long long bytes; } holder[MAX_HOLDERS];
+    struct { unsigned pid, mps; unsigned long long bytes; } holder[MAX_HOLDERS];
 } Usage;
 
 void gpusim_load(Machine *m);

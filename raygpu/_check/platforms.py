@@ -1,0 +1,39 @@
+"""The diagnosis is written for NVIDIA cards on Linux. This fits its findings to macOS, Windows and ROCm."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from raygpu._devices.machine import Machine
+from raygpu.errors import Finding
+
+_LINUX_ONLY = re.compile("dmesg|LD_LIBRARY_PATH|nvidia_uvm|fabricmanager")
+_NVIDIA_ONLY = re.compile("nvidia|dmesg|CUDA build|download.pytorch.org|LD_LIBRARY_PATH", re.IGNORECASE)
+_CPU = 'set gpus_per_worker=0 or fallback="cpu"'
+
+
+def fitted(finding: Finding, machine: Machine, *, is_rocm_build: bool = False) -> Finding:
+    if machine.system == "darwin":
+        found = "macOS has no CUDA, and raygpu does not guard Apple's GPUs (MPS)."
+        return replace(finding, found=found, fix=f"run on a Linux machine with a GPU; to work on this one, {_CPU}.")
+    if is_rocm_build or machine.has_rocm:
+        return _for_rocm(finding)
+    if machine.system == "win32" and _LINUX_ONLY.search(finding.fix):
+        first = "stay off the card with exclude_device_ids, " if finding.code == "device-fault" else ""
+        fix = f"{first}restart Windows, and reinstall the NVIDIA driver if it stays. raygpu is tested on Linux only."
+        return replace(finding, fix=fix)
+    return finding
+
+
+def _for_rocm(finding: Finding) -> Finding:
+    if finding.code == "cpu-only-torch":
+        return replace(finding, fix="install a ROCm build, as https://pytorch.org/get-started/locally/ describes.")
+    if finding.code in ("no-driver", "old-pynvml"):
+        found = "this is a ROCm machine or build, and no AMD card was found."
+        fix = "see that `rocm-smi` lists the cards, and start Ray with num_gpus. raygpu itself lists only NVIDIA's."
+        return replace(finding, code="no-driver", found=found, fix=fix)
+    if _NVIDIA_ONLY.search(finding.fix):
+        fix = "look at `rocm-smi`, and stay off a bad card with exclude_device_ids. raygpu cannot diagnose AMD cards."
+        return replace(finding, fix=fix)
+    return finding

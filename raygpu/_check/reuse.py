@@ -1,0 +1,38 @@
+"""Whether a trial's process can serve the next trial, given what the last one left on its cards."""
+
+from __future__ import annotations
+
+import gc
+import sys
+
+from raygpu._check import probe, worker
+
+_CRUMBS = 0.01  # of the trial's room; cuBLAS's workspaces stay for the life of a process
+
+
+class Leftovers:
+    """A function should leave nothing. A class keeps its model on purpose, so it only must not grow or crowd."""
+
+    def __init__(self, *, keeps_state: bool) -> None:
+        self._keeps_state = keeps_state
+        self._first: dict[int, int] = {}
+
+    def are_too_large(self) -> bool:
+        """Frees what can be freed first, and lets the next trial's peak start from what is left."""
+        if worker.current is None or not probe.is_started():
+            return False
+        cuda, order, too_large = sys.modules["torch"].cuda, worker.current.order, False
+        try:
+            for ordinal in filter(probe.has_context, (seat.ordinal for seat in worker.current.seats)):
+                room = order.needs.cap or cuda.get_device_properties(ordinal).total_memory * min(order.gpus, 1)
+                if cuda.memory_allocated(ordinal) > room * _CRUMBS:
+                    gc.collect()
+                with cuda.device(ordinal):
+                    cuda.empty_cache()
+                cuda.reset_peak_memory_stats(ordinal)
+                held = cuda.memory_allocated(ordinal)
+                expected = self._first.setdefault(ordinal, held) if self._keeps_state else 0
+                too_large |= held > min(expected + room * _CRUMBS, room / 2)
+        except RuntimeError:  # the last trial has broken the context
+            return True
+        return too_large
