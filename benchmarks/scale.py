@@ -16,6 +16,7 @@ def placement(bench, variant):
     from raygpu import GpuSpec
     from raygpu._cluster import steering
     from raygpu._cluster.fit import Request
+    from raygpu._cluster.lease import Lease
     from raygpu._cluster.pool import Pool
     from raygpu._cluster.shipping import call_on
 
@@ -28,7 +29,7 @@ def placement(bench, variant):
         pools[0].admit(request)
 
     def place():
-        groups.extend(steering.steer(request, 2 * nodes, pools[0].fence(), pools[0].nodes()))
+        groups.extend(steering.steer(request, 2 * nodes, pools[0].fence(), pools[0].nodes(), Lease()))
 
     def wake():
         ray.get([call_on(node["NodeID"], time.sleep, 0) for node in ray.nodes()])

@@ -23,7 +23,7 @@ from raygpu.spec import GpuSpec
 
 FILE_NAME = "raygpu-report.json"
 FORMAT_VERSION = 1
-MAX_BYTES = GIB  # a sweep of 100,000 trials takes about 60 MB
+MAX_BYTES = GIB  # a sweep of 100,000 trials takes about 50 MB
 _HEADROOM = 1.2
 _STEP = 256 * MIB
 

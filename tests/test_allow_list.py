@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ import ray.train
 from ray import tune
 from ray.cluster_utils import Cluster
 from ray.rllib.algorithms.ppo import PPOConfig
-from ray.util import placement_group
+from ray.util import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from testbed import A100, NODE
 from workloads import compute, nothing_is_reserved, side_by_side, train_loop, trial, until
@@ -132,7 +133,9 @@ def test_get_device_in_a_plain_task_heeds_the_jobs_pin_and_no_earlier_task(sim):
     @ray.remote(num_gpus=1, max_calls=0)
     def device():
         try:
-            return str(raygpu.get_device())
+            with ThreadPoolExecutor(4) as threads:
+                (answer,) = set(threads.map(lambda _: raygpu.get_device(), range(40)))
+            return str(answer)
         except RayGpuError as error:
             return error.code
 
@@ -148,6 +151,11 @@ def test_get_device_in_a_plain_task_heeds_the_jobs_pin_and_no_earlier_task(sim):
     assert [on(0), on(1), on(2), on(0)] == ["forbidden-device", "forbidden-device", "cuda:0", "forbidden-device"]
     assert sim.cards() == {2}
     assert on(3) == "forbidden-device" or sim.cards() == {2, 3}  # the first if Ray reuses the worker of card 2
+    for group in groups.values():
+        remove_placement_group(group)
+    script = "import raygpu; raygpu.gpu_tuner(lambda _: {'device': raygpu.get_device().type}).fit()"
+    ray.get(ray.remote(lambda: subprocess.check_call([sys.executable, "-c", script])).remote())
+    assert sim.cards() <= {2, 3}
 
 
 def test_get_device_in_a_driver_answers_for_the_algorithm_at_hand(sim):
@@ -196,6 +204,16 @@ os.environ["CUDA_VISIBLE_DEVICES"] = "0"
 ray.init(num_cpus=2, include_dashboard=False)
 tune.Tuner(lambda _: {"sum": torch.ones(2, device="cuda").sum().item()},
            run_config=tune.RunConfig(storage_path=os.getcwd(), verbose=0)).fit()
+@ray.remote(num_gpus=1, num_cpus=0)
+class Plain:
+    def device(self):
+        import raygpu
+        try:
+            return raygpu.get_device().type
+        except raygpu.RayGpuError as error:
+            return error.code
+actors = [Plain.remote() for _ in range(3)]
+assert sorted(ray.get([each.device.remote() for each in actors])) == ["cuda", "cuda", "forbidden-device"]
 for number in range(torch.cuda.device_count()):
     torch.zeros(1, device=f"cuda:{number}")
 """

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from importlib.metadata import version
+from unittest import mock
 
 import pytest
 import torch
@@ -260,13 +261,17 @@ def test_the_watchdog_ends_a_hung_process_and_leaves_the_users_timers_alone(sim)
 def test_a_worker_may_narrow_its_mask_for_a_child_and_never_widen_it(sim):
     name, told = "CUDA_VISIBLE_DEVICES", []
     os.environ[name] = "2,3"
-    watch = variables.Watch(lambda *change: told.append(change), check_started_cuda=False)
+    os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
+    seats = [Seat(each, 0, Card()) for each in "23"]
+    watch = variables.Watch(lambda *change: told.append(change), seats, check_started_cuda=True)
+    with mock.patch.dict(os.environ, CUDA_DEVICE_ORDER="PCI_BUS_ID"):
+        assert os.environ["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
+    assert told == []
     masks = []
     for value in "0", "3", "2,3,0", "":
         os.environ.update({name: value})
         masks.append(os.environ[name])
     os.environ.pop(name)
-    os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
     assert (masks, os.environ[name], told) == (["2,3", "3", "3", "3"], "3", [(name, "0")])
     watch.restore()
     assert os.environ[name] == "2,3"

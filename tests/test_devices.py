@@ -12,6 +12,7 @@ from testbed import A100, MIB
 
 import raygpu
 from raygpu import GpuRequestError
+from raygpu._cluster.pins import verify_excluded
 from raygpu._devices import idle, nvml, uuid_mask
 from raygpu._devices.environment import set_variables
 from raygpu._devices.machine import Machine, is_model, mask_for, mask_for_ray
@@ -214,7 +215,8 @@ def test_a_mask_of_numbers_stays_on_its_card_here_and_in_children(sim):
         )
         process.start()
         process.join()
-        return masks | {Path("m").read_text().strip()}
+        os.system("printenv CUDA_VISIBLE_DEVICES >>m")
+        return masks | set(Path("m").read_text().split())
 
     machine = Machine.here(None)
     set_variables({"CUDA_VISIBLE_DEVICES": "2"})
@@ -234,3 +236,16 @@ def test_an_old_pynvml_is_named_with_the_fix(python, tmp_path, shadow):
     done = python("-m", "raygpu", "doctor", "--device-ids", "0", env=variables, status=1)
     assert (done.stdout.count("[old-pynvml]"), done.stderr) == (1, "")
     assert "pip uninstall -y pynvml" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("ids", "machine"),
+    [
+        (("GPU-a1",), Machine("host", Inventory("old-pynvml"))),
+        ((0,), Machine("host", Inventory("ok", (Card(0, "GPU-a1", mig=True),)), "MIG-b2")),
+    ],
+    ids=["no nvml", "mig"],
+)
+def test_an_exclusion_that_could_not_take_effect_is_refused(ids, machine):
+    with pytest.raises(GpuRequestError, match="exclude_device_ids cannot hold"):
+        verify_excluded(ids, {"id": machine}, {"id": ["host"]})

@@ -3,7 +3,7 @@ from fractions import Fraction
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raygpu._cluster import fit
+from raygpu._cluster import deadlock, fit
 from raygpu._cluster.fit import Node, Request, misfit
 
 SHARES = st.sampled_from([0.1, 0.25, 0.3, 0.5, 0.6, 1, 2, 3])
@@ -75,3 +75,9 @@ def test_n_workers_with_a_share_of_one_nth_fit_a_card():
         assert misfit(Request([{"GPU": 1 / count}] * count), nodes([(1, 0)])) is None
         assert misfit(Request([{"GPU": 1 / count}] * (count + 1)), nodes([(1, 0)]))
     assert misfit(Request([{"GPU": 2 / 3}, {"GPU": 1 / 6}, {"GPU": 1 / 6}]), nodes([(1, 0)])) is None
+
+
+def test_a_trainer_that_fits_beside_a_trials_share_is_no_deadlock():
+    (left,) = (deadlock._less(node, {"GPU": 0.5, "CPU": 1}) for node in nodes([(1, 2)]))
+    assert misfit(Request([{"GPU": 0.5, "CPU": 1}]), [left]) is None
+    assert misfit(Request([{"GPU": 0.5, "CPU": 2}]), [left])

@@ -99,7 +99,7 @@ def test_users_text_stays_text(tmp_path):
 
 
 def test_a_report_past_the_limit_is_refused_unread(tmp_path, monkeypatch, said):
-    one = len(json.dumps(report(*map(attempt, range(100))).model_dump(), indent=1)) / 100
+    one = len(json.dumps(report(*map(attempt, range(100))).model_dump())) / 100
     assert 10 * 100_000 * one < MAX_BYTES
     with open(tmp_path / FILE_NAME, "wb") as file:
         file.truncate(MAX_BYTES + 1)

@@ -7,6 +7,7 @@ import shutil
 import pytest
 from testbed import ROOT
 
+import raygpu
 from raygpu._cluster.shipping import shipped
 from raygpu._devices.sizes import rough_size
 
@@ -29,3 +30,7 @@ def test_an_installed_copy_is_used_only_if_every_file_is_the_same(python, tmp_pa
     (tmp_path / "parcel").write_bytes(pickle.dumps(shipped(rough_size)))
     answer, _, home = python("-c", LOAD).stdout.strip().rpartition(" ")
     assert (answer, os.path.isfile(home)) == ("0 MiB", change is None)
+
+
+def test_get_device_is_found_where_the_first_release_pickled_it():
+    assert pickle.loads(b"craygpu._check.worker\nget_device\n.") is raygpu.get_device

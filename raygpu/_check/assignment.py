@@ -119,13 +119,17 @@ def _in_plain_worker(machine: Machine, seats: list[Seat], order: Order) -> tuple
 
 
 def _is_a_strangers(card: Card) -> bool:
-    """Ray's workers do not count, since tasks may share a card. Without a name, a holder has to outlast a wait."""
+    """Tasks may share a card. So once this job has had it, only a process that is plainly not Ray's counts."""
     deadline = time.monotonic() + _EXIT_WAIT_S
-    while idle.why_busy(card, [os.getpid(), *(h.pid for h in card.holders if (h.command or "").startswith("ray::"))]):
+    while idle.why_busy(card, [os.getpid()]):
+        maybe_ours = [each.pid for each in card.holders if (each.command or "ray::").startswith("ray::")]
+        if selection.was_idle(card) and not (card.holders and idle.why_busy(card, [os.getpid(), *maybe_ours])):
+            break
         if time.monotonic() > deadline:
             return True
         time.sleep(_EXIT_WAIT_S / 10)
         card = nvml.refreshed(card)
+    selection.note_idle(card)
     return False
 
 

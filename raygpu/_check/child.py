@@ -126,9 +126,11 @@ class _Child:
         return self._status
 
     def _end(self) -> None:
+        if self._poll() is not None:
+            return
         if self.process:
             self.process.kill()
-        elif self._poll() is None:
+        else:
             os.kill(self._pid, signal.SIGKILL)
 
 

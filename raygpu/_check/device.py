@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 open_algorithms: list[Checked] = []
 """The RLlib algorithms that this process has built itself and not stopped, oldest first."""
+_checking = threading.Lock()
 _calling: ContextVar[Checked | None] = ContextVar("the algorithm whose method is running", default=None)
 
 
@@ -39,12 +41,13 @@ def get_device() -> torch.device:
     """
     import torch
 
-    checked = _of_algorithm() or worker.for_this_work()
-    if checked is None:
-        limits = selection.of_job().limits if ray.is_initialized() else []
-        if faults := worker.check(Order(gpus=1, pins=tuple(limits))):
-            raise error_for([fault.finding for fault in faults])
-        checked = worker.current
+    with _checking:
+        checked = _of_algorithm() or worker.for_this_work()
+        if checked is None:
+            limits = selection.of_job().limits if ray.is_initialized() else []
+            if faults := worker.check(Order(gpus=1, pins=tuple(limits))):
+                raise error_for([fault.finding for fault in faults])
+            checked = worker.current
     assert checked is not None
     return torch.device("cuda", checked.seats[0].ordinal) if checked.seats else torch.device("cpu")
 

@@ -6,8 +6,9 @@ import gc
 import sys
 
 from raygpu._check import probe, worker
+from raygpu._devices.sizes import MIB
 
-_CRUMBS = 0.01  # of the trial's room; cuBLAS's workspaces stay for the life of a process
+_WORKSPACES = 72 * MIB  # cuBLAS keeps up to 32 MiB for each thread, for the life of the process
 
 
 class Leftovers:
@@ -25,14 +26,15 @@ class Leftovers:
         try:
             for ordinal in filter(probe.has_context, (seat.ordinal for seat in worker.current.seats)):
                 room = order.needs.cap or cuda.get_device_properties(ordinal).total_memory * min(order.gpus, 1)
-                if cuda.memory_allocated(ordinal) > room * _CRUMBS:
+                slack = max(room / 100, _WORKSPACES)
+                if cuda.memory_allocated(ordinal) > slack:
                     gc.collect()
                 with cuda.device(ordinal):
                     cuda.empty_cache()
                 cuda.reset_peak_memory_stats(ordinal)
                 held = cuda.memory_allocated(ordinal)
                 expected = self._first.setdefault(ordinal, held) if self._keeps_state else 0
-                too_large |= held > min(expected + room * _CRUMBS, room / 2)
+                too_large |= held > min(expected + slack, room / 2)
         except RuntimeError:  # the last trial has broken the context
             return True
         return too_large

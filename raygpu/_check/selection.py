@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import json
+import os
+from dataclasses import astuple, dataclass
 
 import ray
 
 from raygpu._check import store
 from raygpu._check.order import Excluded, Limit, Pin
 from raygpu._devices.ids import DeviceIds, parse_device_ids, parse_excluded_ids
+from raygpu._devices.nvml import Card
+
+_INHERITED = "RAYGPU_JOB_DEVICE_IDS"
 
 
 @dataclass(frozen=True)
@@ -24,13 +29,27 @@ class Selection:
 
 
 def set_for_job(selection: Selection) -> None:
-    store.put(_key(), [selection.device_ids, selection.exclude_device_ids])
+    store.put(_key(), astuple(selection))
+
+
+def for_children(selection: Selection) -> dict[str, str]:
+    """The variable that carries it to a new job, which a task may start by running a script."""
+    return {_INHERITED: json.dumps(astuple(selection))}
 
 
 def of_job() -> Selection:
     """What `raygpu.init` was given for a cluster that owns other cards too."""
-    allowed, excluded = store.get(_key()) or (None, None)
+    allowed, excluded = store.get(_key()) or json.loads(os.environ.get(_INHERITED, "[null, null]"))
     return Selection(allowed and parse_device_ids(allowed), excluded and parse_excluded_ids(excluded))
+
+
+def note_idle(card: Card) -> None:
+    """Note that this job has found a card idle, and so may be what is using it from now on."""
+    store.put(f"{_key()}/{card.uuid}", True)
+
+
+def was_idle(card: Card) -> bool:
+    return bool(store.get(f"{_key()}/{card.uuid}"))
 
 
 def _key() -> str:

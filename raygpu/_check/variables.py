@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from raygpu._check import probe
+from raygpu._check.order import Seat
 from raygpu._devices import environment
+from raygpu._devices.machine import Machine
 from raygpu._devices.mask import HIP_MASK, MASK, ORDER
 
 KEPT = (MASK, HIP_MASK, ORDER)
@@ -22,10 +24,14 @@ _READ_AT_START = """
 class Watch:
     """`tell` hears once of each variable that is set to no effect."""
 
-    def __init__(self, tell: Callable[[str, str | None], None], *, check_started_cuda: bool) -> None:
+    def __init__(
+        self, tell: Callable[[str, str | None], None], seats: Sequence[Seat], *, check_started_cuda: bool
+    ) -> None:
         self._tell, self._pid = tell, os.getpid()
+        self._own = {seat.ray_id for seat in seats}
         self._told: set[str] = set()
         self._given = {name: os.environ.get(name) for name in KEPT}
+        self._at_start = {name: os.environ.get(name) for name in _READ_AT_START}
         environment.watch(KEPT, self._accept_mask)
         if check_started_cuda:
             environment.watch(_READ_AT_START, self._accept_setting)
@@ -37,20 +43,24 @@ class Watch:
     def _accept_mask(self, name: str, value: str | None, writer: str) -> bool:
         if writer.startswith("ray."):  # Ray shows the ranks of a group each other's cards
             self._given[name] = value
+        if value == self._given[name] or self._is_harmless(name, value):
             return True
-        if name == ORDER:
-            return False  # the worker has the same cards as it expects either way, so there is nothing to tell
-        # Handing a child some of the worker's own cards, or none, reaches nothing new.
-        own = (self._given[name] or "").split(",")
-        if value in ("", "-1") and (probe.is_started() or self._given[MASK] == ""):
-            return True
-        if value and set(value.split(",")) <= set(own):
-            return True
-        self._once(name, value)
+        if name != ORDER:  # Lightning sets the order in every run, and the worker has the right cards either way
+            self._once(name, value)
         return False
 
+    def _is_harmless(self, name: str, value: str | None) -> bool:
+        if name == ORDER:  # it changes what the numbers mean only among mixed models
+            return not self._own or not Machine.here(None).is_mixed
+        if name == HIP_MASK and self._given[name] is None and not Machine.here(None).has_rocm:
+            return True
+        # Handing a child some of the worker's own cards, or none, reaches nothing new.
+        if value in ("", "-1"):
+            return probe.is_started() or not self._own
+        return value is not None and set(value.split(",")) <= self._own
+
     def _accept_setting(self, name: str, value: str | None, writer: str) -> bool:
-        if value is not None:
+        if value not in (None, self._at_start[name]):
             self._once(name, value)
         return True  # programs that the worker starts do read it
 

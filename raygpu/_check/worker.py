@@ -7,9 +7,9 @@ import os
 import socket
 import threading
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from importlib import import_module
 from typing import Any
 
 import ray
@@ -25,6 +25,7 @@ from raygpu.errors import RayGpuError
 
 CHECKS = "checks"
 """The mailbox topic for outcomes and usage."""
+_THREAD = "a thread"
 
 
 @dataclass(frozen=True)
@@ -64,15 +65,18 @@ def last_verdicts(_: object = None) -> list[Outcome]:
 
 def for_this_work() -> Checked | None:
     """The check that was made for the worker, actor or task that is running now."""
-    return current if current and current.task_id in (None, _task_id()) else None
+    if current is None or current.task_id is None or current.task_id == _task_id():
+        return current
+    is_same = _task_id() == _THREAD and {seat.ray_id for seat in current.seats} == set(map(str, ray.get_gpu_ids()))
+    return current if is_same else None
 
 
 def _task_id() -> str | None:
-    """None in an actor, which keeps its cards. A task's own threads have no id, so each call there is new work."""
+    """None in an actor, which keeps its cards. A task's own threads have no id, so they go by their cards."""
     context = ray.get_runtime_context() if ray.is_initialized() else None
     if context is None or context.worker.mode != ray.WORKER_MODE or context.get_actor_id():
         return None
-    return context.get_task_id() if threading.current_thread() is threading.main_thread() else uuid.uuid4().hex
+    return context.get_task_id() if threading.current_thread() is threading.main_thread() else _THREAD
 
 
 def check(order: Order, progress: Callable[[], int] = lambda: 0) -> list[Fault]:
@@ -97,6 +101,7 @@ def check(order: Order, progress: Callable[[], int] = lambda: 0) -> list[Fault]:
     if current and order.mailbox:
         _watch = variables.Watch(
             lambda name, value: post(order, VariableSet(order.key, order.role, name, value)),
+            current.seats,
             check_started_cuda=probe.is_started() and not was_started,
         )
     return [fault for each in verdicts for fault in each.faults]
@@ -196,3 +201,10 @@ class _Check:
     def _done(self, faults: list[Fault], **changes: Any) -> Outcome:
         seconds = time.time() - self._outcome.start
         return replace(self._outcome, state="done", faults=tuple(faults), check_s=seconds, **changes)
+
+
+def __getattr__(name: str) -> object:
+    """Checkpoints of raygpu 0.1.0 may hold code that finds `get_device` here."""
+    if name != "get_device":
+        raise AttributeError(name)
+    return import_module("raygpu").get_device

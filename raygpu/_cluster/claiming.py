@@ -11,6 +11,7 @@ from typing import Any
 
 import ray
 
+from raygpu._check import selection
 from raygpu._check.mailbox import on_node
 from raygpu._cluster import fit, private, start, steering
 from raygpu._cluster.fit import Node, Request
@@ -68,6 +69,8 @@ def claim_idle(
         claimed.passed_over += [each for each in reasons if each not in claimed.passed_over]
         claimed.ids[node_id] = (*claimed.ids.get(node_id, ()), *(card.id for card in taken))
         have[node_id] += len(taken)
+        for card in taken:
+            selection.note_idle(card)
         lines.append(start.idle_text(pool.surveys[node_id].machine, taken, reasons))
     pool.changed()
     return lines

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -30,7 +31,9 @@ def refuse(waiting: Sequence[tuple[PlacementGroup, Request]], pool: Pool) -> Non
 
 
 def _less(node: Node, held: Bundle) -> Node:
-    return replace(node, resources={name: amount - held.get(name, 0) for name, amount in node.resources.items()})
+    """What is left of a card counts as a whole one, so that the answer errs only towards "fits"."""
+    left = {name: amount - held.get(name, 0) for name, amount in node.resources.items()}
+    return replace(node, resources={**left, "GPU": math.ceil(round(left.get("GPU", 0), 4))})
 
 
 def _finding(count: int, trial: Request, trainer: Request, nodes: Sequence[Node]) -> Finding:

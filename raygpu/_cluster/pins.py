@@ -79,6 +79,8 @@ def verify_excluded(pin: Pin, machines: Mapping[str, Machine], nodes: Names) -> 
     warnings = []
     for name, ids in pin.items() if isinstance(pin, dict) else [(None, pin)]:
         named = [machines[each] for each in machines if name is None or names_node(name, nodes[each])]
+        for machine in named:
+            _refuse_unmatchable(ids, machine)
         listing = [machine for machine in named if machine.cards]
         absent = [each for each in ids if not any(names(each, c) for machine in listing for c in machine.cards)]
         if listing and (numbers := [each for each in absent if isinstance(each, int)]):
@@ -91,6 +93,17 @@ def verify_excluded(pin: Pin, machines: Mapping[str, Machine], nodes: Names) -> 
                 Finding("unknown-device", found, "check the spelling; if it is right, nothing need change.")
             )
     return warnings
+
+
+def _refuse_unmatchable(ids: Ids, machine: Machine) -> None:
+    """An exclusion that cannot be compared with Ray's ids would exclude nothing, in silence."""
+    if not machine.cards and any(str(each).startswith("GPU-") for each in ids):
+        found, fix = "NVML lists no card here, so UUIDs cannot be matched", "name the cards by their numbers."
+    elif "MIG-" in (machine.mask or "") and any(c.mig and names(each, c) for each in ids for c in machine.cards):
+        found, fix = "Ray has MIG slices here, and a whole card is named", "name the slices by their MIG- UUIDs."
+    else:
+        return
+    raise error_for([Finding("unknown-device", f"exclude_device_ids cannot hold: {found}.", fix, machine.host)])
 
 
 def verify_mask(survey: Survey) -> None:

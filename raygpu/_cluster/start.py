@@ -50,14 +50,21 @@ def start(chosen: Selection, arguments: dict[str, Any], timeout_s: float | None 
             "Ray is already running, and its cards were fixed when it started.",
             "call ray.shutdown() first, or give device_ids to the wrapper, which can narrow a running cluster.",
         )
+    # Under `raygpu run --device-ids idle` Ray keeps every card, since idle ones are picked for each run.
+    for_job = replace(chosen, device_ids="idle") if from_flags.device_ids == "idle" else chosen
     if not ray.is_initialized() and not private.would_attach(arguments):
         with contextlib.ExitStack() as undoing:
             context = _start_cluster(chosen, arguments, ray_init, undoing, timeout_s or from_flags.check_timeout_s)
             private.after_shutdown(undoing.pop_all().close)
-            return context
-    context = ray_init(**arguments)
-    if chosen != Selection():
-        selection.set_for_job(chosen)
+        if for_job != chosen:
+            selection.set_for_job(for_job)
+        return context
+    if for_job == Selection():
+        return ray_init(**arguments)
+    own = dict(arguments.get("runtime_env") or {})
+    variables = {**(own.get("env_vars") or {}), **selection.for_children(for_job)}
+    context = ray_init(**{**arguments, "runtime_env": {**own, "env_vars": variables}})
+    selection.set_for_job(for_job)
     return context
 
 

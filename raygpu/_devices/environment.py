@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from types import FrameType
 
 from raygpu._devices import uuid_mask
+from raygpu._devices.mask import HIP_MASK, MASK, ORDER
 
 Values = Mapping[str, str | None]
 
@@ -69,7 +70,7 @@ def _hook_environ() -> None:
                 super().__delitem__(name)
 
         def clear(self) -> None:  # the inherited one would wait for ever for the kept names to go
-            for name in list(self):
+            for name in self.keys() - ({MASK, HIP_MASK, ORDER} & _watched.keys()):
                 del self[name]
 
         def __reduce__(self) -> tuple[object, ...]:  # a function that mentions os.environ may be sent to a worker

@@ -82,17 +82,20 @@ def _numbers_if_they_hold() -> Iterator[bool]:
 
 @functools.cache
 def _hook_new_processes() -> None:
-    def hooked(start: Callable[..., None]) -> Any:
+    def hooked(start: Callable[..., Any]) -> Any:
         @functools.wraps(start)
-        def start_process(*args: Any, **kwargs: Any) -> None:
+        def start_process(*args: Any, **kwargs: Any) -> Any:
             with _numbers_if_they_hold() as hold:
                 if not hold and (env := kwargs.get("env")) and env.get(MASK) == os.environ[MASK]:
                     kwargs["env"] = {**env, MASK: for_cuda(env[MASK])}
-                start(*args, **kwargs)
+                return start(*args, **kwargs)
 
         return start_process
 
     for owner, name in (subprocess.Popen, "__init__"), (multiprocessing.process.BaseProcess, "start"):
         setattr(owner, name, hooked(getattr(owner, name)))
+    for name in "system", "execv":
+        setattr(os, name, hooked(getattr(os, name)))
+        getattr(os, name).__module__ = "os"  # where pickle finds it
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=apply)
