@@ -65,10 +65,10 @@ def last_verdicts(_: object = None) -> list[Outcome]:
 
 def for_this_work() -> Checked | None:
     """The check that was made for the worker, actor or task that is running now."""
-    if current is None or current.task_id is None or current.task_id == _task_id():
+    if current is None or current.task_id is None:
         return current
-    is_same = _task_id() == _THREAD and {seat.ray_id for seat in current.seats} == set(map(str, ray.get_gpu_ids()))
-    return current if is_same else None
+    has_same_cards = {seat.ray_id for seat in current.seats} == set(map(str, ray.get_gpu_ids()))
+    return current if has_same_cards and _task_id() in (current.task_id, _THREAD) else None
 
 
 def _task_id() -> str | None:
