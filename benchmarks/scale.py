@@ -13,23 +13,23 @@ def placement(bench, variant):
     """Cards in the cluster, eight to a node, of which two a node are allowed"""
     import ray
 
-    from raygpu import GpuSpec
-    from raygpu._cluster import steering
-    from raygpu._cluster.fit import Request
-    from raygpu._cluster.lease import Lease
-    from raygpu._cluster.pool import Pool
-    from raygpu._cluster.shipping import call_on
+    from raygpu._core.capacity import Request
+    from raygpu._driver.run import Run
+    from raygpu._driver.settings import Settings
+    from raygpu._placement import steering
+    from raygpu._placement.lease import Lease
+    from raygpu._ray.shipping import call_on
 
     nodes = int(variant) // 8
     bench.connect(*[8] * nodes)
-    request, pools, groups = Request([{"GPU": 1}]), [], []
+    request, run, groups = Request([{"GPU": 1}]), Run(Settings({"device_ids": [6, 7]})), []
 
     def plan():
-        pools.append(Pool(GpuSpec(device_ids=[6, 7])))
-        pools[0].admit(request)
+        run.connect().cluster.admit(request, 1)
 
     def place():
-        groups.extend(steering.steer(request, 2 * nodes, pools[0].fence(), pools[0].nodes(), Lease()))
+        pool = run.cluster.pool
+        groups.extend(steering.steer(request, 2 * nodes, pool.off_limits(request), pool.nodes(request), Lease()))
 
     def wake():
         ray.get([call_on(node["NodeID"], time.sleep, 0) for node in ray.nodes()])
@@ -45,7 +45,7 @@ def placement(bench, variant):
 @case(variants=("100", "1000"))
 def fit_arithmetic(bench, variant):
     """Nodes, for a request with a bundle for each card and one more"""
-    from raygpu._cluster.fit import Node, Request, misfit
+    from raygpu._core.capacity import Node, Request, misfit
 
     nodes = [Node(str(n), f"node{n}", {"GPU": 8, "CPU": 64, "memory": 2**38}) for n in range(int(variant))]
     request = Request([{"GPU": 1, "CPU": 4}] * (8 * len(nodes) + 1))

@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from raygpu._check.device import get_device
-    from raygpu._cluster.start import init
+    from raygpu._driver.start import init
+    from raygpu._worker.current_device import get_device
     from raygpu.errors import Finding, GpuCheckError, GpuRequestError, RayGpuError, RayGpuWarning
     from raygpu.report import GpuReport
     from raygpu.rllib._algorithm import GpuAlgorithm
@@ -38,9 +38,9 @@ _HOMES = {
     "GpuReport": "report",
     "GpuSpec": "spec",
     "GpuTrainer": "train._trainer",
-    "get_device": "_check.device",
+    "get_device": "_worker.current_device",
     "gpu_tuner": "tune._tuner",
-    "init": "_cluster.start",
+    "init": "_driver.start",
 }
 
 if not TYPE_CHECKING:  # a visible __getattr__ would make every misspelt name type-check

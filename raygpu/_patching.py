@@ -7,14 +7,15 @@ put in its environment. The patches import the adapters only when called, as Ray
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Mapping
-from importlib import import_module
 from typing import Any
 
-from raygpu._cluster import script_mask
-from raygpu._cluster.log import say
-from raygpu._cluster.settings import CHOSEN_ZERO, flags
+import wrapt
+
+from raygpu._driver import script_mask
+from raygpu._driver.context import driver
+from raygpu._driver.settings import CHOSEN_ZERO
+from raygpu._log import say
 from raygpu.spec import GpuSpec
 
 Patch = Callable[..., Any]
@@ -26,41 +27,31 @@ _FOR_INNER_RUNS = "check if_unused max_retries check_timeout_s memory_wait_s wai
 
 def install(values: Mapping[str, Any], *, train_in_tune: bool = False) -> None:
     """`values` are the spec fields that override the script's."""
-    from wrapt import register_post_import_hook
-
-    flags.values, flags.installed = dict(values), True
-    flags.in_gpu_trial = functools.partial(_in_gpu_trial, {n: values[n] for n in _FOR_INNER_RUNS if n in values})
+    driver.flags.values, driver.flags.installed = dict(values), True
+    driver.flags.in_gpu_trial = functools.partial(_in_gpu_trial, {n: values[n] for n in _FOR_INNER_RUNS if n in values})
     if train_in_tune:
-        flags.in_trial = functools.partial(_in_trial, flags.values)
+        driver.flags.in_trial = functools.partial(_in_trial, driver.flags.values)
     script_mask.narrow(GpuSpec(**values))
     for module, patch in _PATCHES.items():
-        register_post_import_hook(patch, module)
+        wrapt.register_post_import_hook(patch, module)
 
 
 def _in_trial(values: dict[str, Any]) -> None:
-    flags.values = values
+    driver.flags.values = values
     for module, patch in _PATCHES.items():
         if module.startswith("ray.train"):
-            patch(import_module(module))
+            wrapt.register_post_import_hook(patch, module)
 
 
 def _in_gpu_trial(values: dict[str, Any]) -> None:
-    flags.values, flags.installed = values, True
-    try:
-        from wrapt import register_post_import_hook
-    except ImportError:  # a worker need not have raygpu's dependencies, and RLlib is too slow to import on spec
-        if _ALGORITHM in sys.modules:
-            _patch_rllib(sys.modules[_ALGORITHM])
-    else:
-        register_post_import_hook(_patch_rllib, _ALGORITHM)
+    driver.flags.values, driver.flags.installed = values, True
+    wrapt.register_post_import_hook(_patch_rllib, _ALGORITHM)
 
 
 def _replace(hook: str, patch: Patch, *aliases: str) -> None:
     """Put a patch in the place of Ray's function, also in the modules that have imported it by name."""
-    from raygpu._cluster import hooks
+    from raygpu._ray import hooks
 
-    module, _, path = hook.partition(":")
-    owner, _, name = path.rpartition(".")
     original = hooks.find(hook)
     if hasattr(original, "raygpu_original"):
         return
@@ -70,10 +61,10 @@ def _replace(hook: str, patch: Patch, *aliases: str) -> None:
         return patch(original, *args, **kwargs)
 
     vars(patched)["raygpu_original"] = original
-    setattr(hooks.find(f"{module}:{owner}") if owner else sys.modules[module], name, patched)
-    for alias in aliases:
-        hooks.find(f"{alias}:{name}")
-        setattr(sys.modules[alias], name, patched)
+    module, _, name = hook.partition(":")
+    for each in module, *aliases:
+        hooks.find(f"{each}:{name}")
+        wrapt.apply_patch(*wrapt.resolve_path(each, name)[:2], patched)  # wrapt's own wrappers cannot be pickled
 
 
 def _construct_as(cls: Any, guarded: Callable[[Any], Any]) -> None:
@@ -83,8 +74,8 @@ def _construct_as(cls: Any, guarded: Callable[[Any], Any]) -> None:
 
 def _patch_core(ray: Any) -> None:
     def init(original: Any, address: str | None = None, **arguments: Any) -> Any:
-        from raygpu._check.selection import Selection
-        from raygpu._cluster.start import start
+        from raygpu._driver.start import start
+        from raygpu._ray.job import Selection
 
         arguments["address"] = address
         return original(**arguments) if ray.is_initialized() else start(Selection(), arguments)
@@ -167,5 +158,5 @@ _PATCHES: dict[str, Callable[[Any], None]] = {
 
 
 def say_if_idle() -> None:
-    if not flags.guarded:
+    if not driver.has_run:
         say("nothing was guarded: this process started no TorchTrainer, Tune sweep or RLlib algorithm.")

@@ -19,15 +19,16 @@ import torch
 from testbed import GPUSIM, MIB
 from workloads import until
 
-from raygpu._check import diagnosis, variables, wheels
-from raygpu._check.examine import Examination
-from raygpu._check.order import Needs, Seat
-from raygpu._check.probe import Build, Failure
-from raygpu._check.usage import Meter
-from raygpu._check.watchdog import watchdog
+from raygpu._core.events import Device
+from raygpu._core.plan import CheckSettings
 from raygpu._devices import nvml
 from raygpu._devices.machine import Machine
 from raygpu._devices.nvml import Card, Inventory
+from raygpu._worker import diagnosis, variables, wheels
+from raygpu._worker.cuda_check import CudaCheck
+from raygpu._worker.probe import Build, Failure
+from raygpu._worker.usage import Meter
+from raygpu._worker.watchdog import watchdog
 
 HOLDER = {"foreign": [{"pid": 4242, "mib": 12000}]}
 OLD = {"cuda_driver_version": 12020, "driver_version": "535.104.05"}
@@ -56,13 +57,13 @@ LATER = [
 ]
 
 
-def examination(needs=None):
+def cuda_check(settings=None):
     machine = Machine.here(None)
-    return Examination(machine, [Seat("0", 0, (*machine.cards, Card(0))[0])], needs or Needs(8000 * MIB))
+    return CudaCheck(machine, [Device("0", 0, (*machine.cards, Card(0))[0])], settings or CheckSettings(8000 * MIB))
 
 
-def check_here(needs=None):
-    return examination(needs).in_process(contextlib.nullcontext, sees_others=False)
+def check_here(settings=None):
+    return cuda_check(settings).in_process(contextlib.nullcontext, sees_others=False)
 
 
 @pytest.mark.parametrize("in_child", [False, True], ids=["worker", "subprocess"])
@@ -71,7 +72,7 @@ def test_each_fault_has_its_code_cause_and_fix(sim, machine, code, cause, fix, i
     sim.machine(**{"gpus": 1, **machine})
     if code == "cpu-only-torch":
         torch.version.cuda = None  # the simulator chose the build when this process imported torch
-    (fault,) = examination().in_children() if in_child else check_here()
+    (fault,) = cuda_check().in_children() if in_child else check_here()
     assert fault.finding.code == code
     assert cause in fault.finding.found
     assert fix in fault.finding.fix
@@ -81,7 +82,7 @@ def test_each_fault_has_its_code_cause_and_fix(sim, machine, code, cause, fix, i
 @pytest.mark.parametrize("fault", [{"init": {"hang_s": 600}}, {"kernel": "hang"}], ids=["init", "kernel"])
 def test_a_hang_in_a_child_is_timed_out(sim, fault):
     sim.machine([fault])
-    (found,) = examination(Needs(timeout_s=0.5)).in_children()
+    (found,) = cuda_check(CheckSettings(timeout_s=0.5)).in_children()
     assert found.finding.code == "check-timeout"
     assert not os.path.exists(f"/proc/{sim.events('hang')[0]['pid']}")
 
@@ -101,7 +102,7 @@ def test_the_check_computes_and_leaves_nothing_but_the_context(sim):
 
 def test_a_card_that_is_not_the_allowed_one_gets_no_context(sim):
     machine = Machine.here(None)
-    wrong = Examination(machine, [Seat("0", 0, machine.cards[2])], Needs(), lambda card: card.index == 2)
+    wrong = CudaCheck(machine, [Device("0", 0, machine.cards[2])], CheckSettings(), lambda card: card.index == 2)
     (fault,) = wrong.in_process(contextlib.nullcontext, sees_others=False)
     assert fault.finding.code == "forbidden-device"
     assert not sim.cards()
@@ -110,7 +111,7 @@ def test_a_card_that_is_not_the_allowed_one_gets_no_context(sim):
 @pytest.mark.parametrize("work", ["nothing", "torch", "reset", "library"])
 def test_use_is_yes_no_or_unknown(sim, work):
     check_here()
-    meter = Meter(examination().seats)
+    meter = Meter(cuda_check().devices)
     if work in ("torch", "reset"):
         torch.ones(9, device="cuda")
     if work == "reset":
@@ -128,7 +129,7 @@ def test_use_is_yes_no_or_unknown(sim, work):
 def test_a_child_that_may_yet_use_the_card_makes_its_use_unknown(sim, child, started, used):
     if started:
         check_here()
-    meter = Meter(examination().seats)
+    meter = Meter(cuda_check().devices)
     if child == "fork":
         process = multiprocessing.get_context("fork").Process(target=signal.pause)
         process.start()
@@ -143,11 +144,11 @@ def test_a_child_that_may_yet_use_the_card_makes_its_use_unknown(sim, child, sta
 
 def test_a_rocm_build_is_not_a_cpu_build():
     build = Build("2.9.0+rocm6.4", hip="6.4")
-    evidence = diagnosis.Evidence(
+    symptoms = diagnosis.Symptoms(
         Failure("init", "No HIP GPUs are available"), build, Machine("host", Inventory("absent"))
     )
     assert build.has_gpu_support
-    assert diagnosis.diagnose(evidence).code == "no-device"
+    assert diagnosis.diagnose(symptoms).code == "no-device"
 
 
 @pytest.mark.parametrize(
@@ -181,7 +182,7 @@ def test_every_fault_suggests_the_one_build_that_suits_both_card_and_driver(capa
     card = Card(0, capability=capability)
     machine = Machine("host", Inventory("ok", (card,), cuda=driver_cuda))
     for failure in Failure("build"), Failure("init", "too old"), Failure("kernel", "no kernel image"):
-        assert f"whl/{index})" in diagnosis.diagnose(diagnosis.Evidence(failure, Build(), machine, card)).fix
+        assert f"whl/{index})" in diagnosis.diagnose(diagnosis.Symptoms(failure, Build(), machine, card)).fix
 
 
 @pytest.mark.parametrize(
@@ -198,7 +199,7 @@ def test_no_build_is_suggested_for_a_card_that_none_serves(capability, driver_cu
     card = Card(0, capability=capability)
     machine = Machine("host", Inventory("ok", (card,), cuda=driver_cuda), is_arm=is_arm)
     for failure in Failure("build"), Failure("init", "too old"), Failure("kernel", "no kernel image"):
-        assert "pip" not in diagnosis.diagnose(diagnosis.Evidence(failure, Build(), machine, card)).fix
+        assert "pip" not in diagnosis.diagnose(diagnosis.Symptoms(failure, Build(), machine, card)).fix
 
 
 def test_the_table_of_wheels_agrees_with_the_installed_torchs_own():
@@ -228,7 +229,7 @@ FAILURES = [
 )
 def test_the_advice_fits_the_platform(keys, build, unfitting):
     machine = Machine("host", Inventory("absent"), **keys)
-    findings = [diagnosis.diagnose(diagnosis.Evidence(each, build, machine)) for each in FAILURES]
+    findings = [diagnosis.diagnose(diagnosis.Symptoms(each, build, machine)) for each in FAILURES]
     fixes = [each.fix for each in (*findings, diagnosis.none_in_ray(machine), diagnosis.cpu_only(build, machine))]
     assert [fix for fix in fixes if re.search(unfitting, fix)] == []
 
@@ -262,8 +263,8 @@ def test_a_worker_may_narrow_its_mask_for_a_child_and_never_widen_it(sim):
     name, told = "CUDA_VISIBLE_DEVICES", []
     os.environ[name] = "2,3"
     os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
-    seats = [Seat(each, 0, Card()) for each in "23"]
-    watch = variables.Watch(lambda *change: told.append(change), seats, check_started_cuda=True)
+    devices = [Device(each, 0, Card()) for each in "23"]
+    watch = variables.Watch(lambda *change: told.append(change), devices, check_started_cuda=True)
     with mock.patch.dict(os.environ, CUDA_DEVICE_ORDER="PCI_BUS_ID"):
         assert os.environ["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
     assert told == []

@@ -9,8 +9,8 @@ import ray
 from ray.rllib.algorithms.ppo import PPOConfig
 
 import raygpu
-from raygpu._cluster import hooks
-from raygpu._cluster import private as core
+from raygpu._ray import hooks
+from raygpu._ray import private as core
 from raygpu.rllib import _private as rllib
 from raygpu.train import _private as train
 from raygpu.tune import _private as tune
@@ -61,3 +61,9 @@ def test_the_same_holds_when_raygpu_is_imported_afterwards(sim, hook):
     with pytest.raises(fresh.GpuRequestError, match=r"^\[unsupported-ray\]"):
         importlib.import_module("raygpu._patching").install({})
         fresh.GpuAlgorithm(PPOConfig()) if "rllib" in hook else fresh.GpuTrainer(print).fit()
+
+
+@pytest.mark.parametrize(("version", "warns"), [("2.61.3", False), ("2.62.0", True), ("3.0.0.dev0", True)])
+def test_a_newer_ray_is_tried_with_a_warning(monkeypatch, version, warns):
+    monkeypatch.setattr(ray, "__version__", version)
+    assert bool(hooks.untested_ray()) == warns

@@ -12,13 +12,13 @@ from testbed import A100, MIB
 
 import raygpu
 from raygpu import GpuRequestError
-from raygpu._cluster.pins import verify_excluded
 from raygpu._devices import idle, nvml, uuid_mask
 from raygpu._devices.environment import set_variables
 from raygpu._devices.machine import Machine, is_model, mask_for, mask_for_ray
 from raygpu._devices.mask import is_clean, meaning
 from raygpu._devices.nvml import Card, Holder, Inventory
 from raygpu._devices.sizes import GIB
+from raygpu._placement.allow_list import verify_excluded
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_a_driver_that_hangs_in_nvml_is_timed_out_before_ray_starts(sim, monkeyp
 
 
 def test_missing_nvml_fields_fail_no_working_card(sim, monkeypatch):
-    from raygpu._check.checkup import of_this_machine
+    from raygpu._worker.doctor import of_this_machine
 
     def unsupported(*_):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)

@@ -1,7 +1,7 @@
 import pickle
 
 from raygpu import Finding, GpuCheckError, GpuRequestError, RayGpuWarning
-from raygpu._cluster.log import say
+from raygpu._log import say
 from raygpu.errors import error_for, fault
 
 

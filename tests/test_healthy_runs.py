@@ -113,7 +113,7 @@ def test_a_sweep_outlives_raygpus_own_actors(sim):
 
 
 def test_verdicts_arrive_even_if_the_mailbox_never_works(sim, monkeypatch):
-    from raygpu._check.mailbox import Mailbox
+    from raygpu._ray.mailbox import Mailbox
 
     def dead(self, create=Mailbox._create):
         ray.kill(actor := create(self))
@@ -140,7 +140,7 @@ def test_a_suspended_driver_loses_its_decoys_and_goes_on_afterwards(sim):
     script = """
 import os, signal, raygpu, torch
 from ray import tune
-from raygpu._cluster import steering
+from raygpu._placement import steering
 def suspend_once(*arguments, real=steering.make_group):
     steering.make_group = real
     os.kill(os.getpid(), signal.SIGSTOP)

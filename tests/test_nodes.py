@@ -21,11 +21,10 @@ from workloads import compute, note, notes, nothing_is_reserved, side_by_side, t
 
 import raygpu
 from raygpu import GpuRequestError, GpuTrainer, RayGpuWarning, gpu_tuner
-from raygpu._cluster import private
-from raygpu._cluster.fit import Request
-from raygpu._cluster.run import Run
-from raygpu._cluster.settings import Settings
-from raygpu._cluster.supervisor import Supervisor
+from raygpu._core.capacity import Request
+from raygpu._driver.run import Run
+from raygpu._driver.settings import Settings
+from raygpu._ray import private
 
 pytestmark = pytest.mark.ray
 
@@ -152,14 +151,13 @@ def test_a_cluster_that_has_yet_to_get_a_card_still_verifies_pins_and_packs_by_m
     with packing, pinned, ThreadPoolExecutor() as threads:
         packing.connect()
         pinned.connect()
-        share = threads.submit(packing.gpus, "auto")
-        group = threads.submit(Supervisor(pinned.terms, pinned.journal).obtain, Request([{"GPU": 0.1}]), 60)
+        share = threads.submit(packing.session.gpus, "auto", None)
+        group = threads.submit(pinned.session.acquire, Request([{"GPU": 0.1}]), 60)
         until(lambda: any("autoscaler has to add a node" in line for line in said()))
         grow([A100, A100], "large")
         assert (share.result(), group.exception().code) == (0.2, "unknown-device")
         grow(1, "small")
-        packing.pool.refresh()
-        assert packing.pool.card_count() == 2
+        assert packing.cluster.room_for(Request([{"GPU": 1}])) == 2
 
 
 def test_queued_pinned_work_asks_for_nodes_until_one_comes_that_it_cannot_use(grow, monkeypatch):
@@ -171,18 +169,17 @@ def test_queued_pinned_work_asks_for_nodes_until_one_comes_that_it_cannot_use(gr
         return sum(group["state"] == "PENDING" for group in ray.util.placement_group_table().values())
 
     with Run(Settings({"device_ids": [1]})) as run:
-        run.connect()
-        supervisor, one = Supervisor(run.terms, run.journal), Request([{"GPU": 1}])
-        placer = supervisor.placer
-        supervisor.obtain(one)
+        session, one = run.connect(), Request([{"GPU": 1}])
+        placer = run.cluster.placer
+        session.acquire(one)
         for count in 1, 2, 3:
             placer.ask(one)
             until(lambda count=count: demand() == count)
         placer.withdraw(one)
         until(lambda: demand() == 2)
         grow(1, "small")
-        until(lambda: demand() == 0 and run.pool.fence().shut)
-        assert supervisor.obtain(one, 1) is None
+        until(lambda: demand() == 0 and run.cluster.pool.off_limits(one).nodes)
+        assert session.acquire(one, 1) is None
         assert demand() == 0
 
 
@@ -228,7 +225,7 @@ exec(open({str(boot)!r}).read().partition("# Run the sitecustomize")[0], {{"__fi
 find = machinery.PathFinder.find_spec
 def find_spec(name, path=None, target=None):
     spec = find(name, path, target)
-    return None if spec and name in ("raygpu", "pynvml") and not str(spec.origin).startswith("/proc") else spec
+    return None if spec and name in ("raygpu", "pynvml", "wrapt") and not str(spec.origin).startswith("/proc") else spec
 machinery.PathFinder.find_spec = find_spec
 """
     )
@@ -317,7 +314,7 @@ def test_a_local_learner_takes_the_card_that_its_job_has_reserved(sim, grow):
 
 
 def test_a_node_that_dies_during_steering_holds_up_no_other(sim, grow, monkeypatch):
-    from raygpu._cluster import steering
+    from raygpu._placement import steering
 
     def dies_first(bundles, real=steering.read_places):
         if not raylets:

@@ -9,8 +9,10 @@ import pytest
 from click.testing import CliRunner
 
 from raygpu import Finding, GpuReport, GpuSpec
-from raygpu._cluster.journal import Journal, stored_spec
+from raygpu._core.events import Check, Device, Fault, Judged
+from raygpu._devices.nvml import Card
 from raygpu._devices.sizes import GIB
+from raygpu._driver.reporter import Reporter, stored_spec
 from raygpu.cli import command
 from raygpu.report import FILE_NAME, MAX_BYTES, Attempt, CardUse, RunRecord
 
@@ -22,6 +24,11 @@ def attempt(number, card=0, start=0, peak=GIB, **fields):
     return Attempt(
         **{"worker": f"trial {number}", "node": "gpu-07", "cards": [use], "start": start, "end": start + 10, **fields}
     )
+
+
+def judged(name, **fields):
+    check = Check("key", "", name, "id", 1, "done", 5, devices=(Device("0", 0, Card(0)),), **fields)
+    return Judged(check, f"trial {name}", 0, started=True)
 
 
 def report(*attempts):
@@ -146,12 +153,12 @@ STORAGES = pytest.mark.parametrize(
 @STORAGES
 def test_the_spec_is_stored_before_anything_runs_and_any_name_is_kept(tmp_path, storage):
     name, spec = os.fsdecode(b"caf\xe9"), GpuSpec(device_ids=[3], gpu_memory="1GiB")
-    journal = Journal(spec)
-    journal.keep_in(storage, str(tmp_path))
+    reporter = Reporter(spec)
+    reporter.keep_in(storage, str(tmp_path))
     assert stored_spec(storage, str(tmp_path)) == spec
-    journal.record("key", attempt(name, node=name, findings=[Finding("cuda-error", name, name)]))
-    journal.close(None)
-    assert GpuReport.parse((tmp_path / FILE_NAME).read_bytes()) == journal.report
+    reporter.emit(judged(name, faults=(Fault(Finding("cuda-error", name, name)),)))
+    reporter.close(None)
+    assert GpuReport.parse((tmp_path / FILE_NAME).read_bytes()) == reporter.report
     assert os.listdir(tmp_path) == [FILE_NAME]
     assert "trial caf?" in show(tmp_path)
 
@@ -162,10 +169,10 @@ def test_a_restore_that_finds_no_spec_says_so(tmp_path, said):
 
 
 def write(folder, storage=None):
-    journal = Journal(GpuSpec())
-    journal.keep_in(storage or pyarrow.fs.LocalFileSystem(), str(folder))
-    journal.record("key", attempt(1))
-    journal.close(None)
+    reporter = Reporter(GpuSpec())
+    reporter.keep_in(storage or pyarrow.fs.LocalFileSystem(), str(folder))
+    reporter.emit(judged("1"))
+    reporter.close(None)
 
 
 @STORAGES

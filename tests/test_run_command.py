@@ -23,7 +23,7 @@ print(sys.argv, sys.path[0], len(sys.path), __name__, __file__, __package__, __s
 print(sorted(globals()))
 print(sys.stdin.read(), signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM), sorted(os.environ))
 """
-SHOW_FLAGS = "from raygpu._cluster.settings import Settings; print(repr(Settings(None).spec))"
+SHOW_FLAGS = "from raygpu._driver.settings import Settings; print(repr(Settings(None).spec))"
 
 
 @pytest.fixture(autouse=True)

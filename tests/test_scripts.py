@@ -17,7 +17,7 @@ from workloads import note, notes, train_loop
 
 import raygpu
 from raygpu import train, tune
-from raygpu.train.torch import TorchTrainer
+from raygpu.train._trainer import TorchTrainer
 
 GUARDED = {"TorchTrainer", "ScalingConfig", "Tuner", "with_resources", "run"}
 PATHS = "train train.torch train.lightning train.huggingface.transformers tune tune.schedulers tune.search tune.stopper"

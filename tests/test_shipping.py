@@ -8,8 +8,8 @@ import pytest
 from testbed import ROOT
 
 import raygpu
-from raygpu._cluster.shipping import shipped
 from raygpu._devices.sizes import rough_size
+from raygpu._ray.shipping import shipped
 
 LOAD = """
 import os, pickle, sys

@@ -1,12 +1,13 @@
 """Clusters that raygpu starts itself, and so gives their mask."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import ray
 from ray import tune
 from testbed import A100, NODE
-from workloads import note, notes, side_by_side, trial
+from workloads import note, notes, side_by_side, train_loop, trial, until
 
 import raygpu
 from raygpu import GpuRequestError, GpuTrainer, RayGpuError, RayGpuWarning, gpu_tuner
@@ -28,7 +29,7 @@ def sweep(resources=None, count=1, trainable=trial, at_once=1):
 def test_ids_mean_what_nvidia_smi_shows_among_mixed_models_and_a_notebook_can_pin_anew(sim, monkeypatch):
     sim.machine([{}, {}, {}, A100])  # CUDA by itself would call the last card 0
     with monkeypatch.context() as patch:
-        patch.setattr("raygpu._cluster.steering.steer", None)  # a cluster of just these cards needs no steering
+        patch.setattr("raygpu._placement.steering.steer", None)  # a cluster of just these cards needs no steering
         sweep({"device_ids": [2, 3]}, 2, at_once=2)
     assert ray.cluster_resources()["GPU"] == 2
     assert sim.cards() == {2, 3}
@@ -153,4 +154,48 @@ def test_an_idle_cluster_claims_its_cards_until_it_is_shut_down(sim):
     other_job = idle.Claims()
     assert [card.index for card in other_job.take(nvml.inventory().cards)[0]] == [3]
     ray.shutdown()
+    until(lambda: not any(card.holders for card in nvml.inventory().cards[1:]))  # the trials' processes take a moment
     assert [card.index for card in other_job.take(nvml.inventory().cards)[0]] == [1, 2]
+
+
+def test_trials_that_ask_for_different_models_each_get_theirs_and_its_share(sim):
+    def needs(config):
+        return tune.PlacementGroupFactory([{"CPU": 1, f"accelerator_type:{config['model']}": 0.001}])
+
+    def look(config):
+        import torch
+
+        trial(config)
+        note(
+            log, f"{config['model']} {torch.cuda.get_device_name()} {torch.cuda.get_per_process_memory_fraction():.2f}"
+        )
+
+    sim.machine([{}, A100, {}])
+    raygpu.init(**NODE)
+    log, space = os.path.abspath("log"), {"model": tune.grid_search(["T4", "A100", "T4"])}
+    resources = {"gpus_per_worker": "auto", "gpu_memory": "7GiB"}
+    run = tune.RunConfig(storage_path=os.getcwd(), verbose=0)
+    tuner = gpu_tuner(tune.with_resources(look, needs), resources=resources, param_space=space, run_config=run)
+    assert not tuner.fit().errors
+    assert sorted(notes(log)) == ["A100 NVIDIA A100-SXM4-40GB 0.19", "T4 Tesla T4 0.47", "T4 Tesla T4 0.47"]
+    assert {each.cards[0].model[:5]: each.share for each in tuner.gpu_report.attempts} == {"Tesla": 0.5, "NVIDI": 0.2}
+
+
+def test_two_runs_in_two_threads_keep_to_their_own_cards(sim):
+    def train():
+        run = raygpu.train.RunConfig(storage_path=os.getcwd(), name="train")
+        trainer = GpuTrainer(train_loop, train_loop_config={}, resources={"exclude_device_ids": [0]}, run_config=run)
+        trainer.fit()
+        return trainer.gpu_report
+
+    def tune_on(card):
+        run = tune.RunConfig(storage_path=os.getcwd(), verbose=0)
+        tuner = gpu_tuner(trial, resources={"device_ids": [card]}, run_config=run)
+        assert not tuner.fit().errors
+        return tuner.gpu_report
+
+    raygpu.init(**NODE)
+    with ThreadPoolExecutor() as threads:
+        trained, tuned = [each.result() for each in [threads.submit(train), threads.submit(tune_on, 0)]]
+    (worker,), (only,) = trained.attempts, tuned.attempts
+    assert (sim.cards(pid=only.pid), sim.cards(pid=worker.pid) & {0}) == ({0}, set())

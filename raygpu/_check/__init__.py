@@ -1,1 +1,1 @@
-"""The check that runs inside every GPU worker, and the diagnosis of what it meets."""
+"""Where raygpu 0.1.0 had names that users' checkpoints may have pickled."""

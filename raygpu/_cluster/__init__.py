@@ -1,1 +1,1 @@
-"""Starting Ray, fit, placement and recovery: what the three adapters share. This knows Ray core only."""
+"""Where raygpu 0.1.0 had names that users' checkpoints may have pickled."""

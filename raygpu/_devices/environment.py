@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from types import FrameType
 
 from raygpu._devices import uuid_mask
-from raygpu._devices.mask import HIP_MASK, MASK, ORDER
+from raygpu._devices.mask import MASK_VARIABLES
 
 Values = Mapping[str, str | None]
 
@@ -70,7 +70,7 @@ def _hook_environ() -> None:
                 super().__delitem__(name)
 
         def clear(self) -> None:  # the inherited one would wait for ever for the kept names to go
-            for name in self.keys() - ({MASK, HIP_MASK, ORDER} & _watched.keys()):
+            for name in self.keys() - (_watched.keys() & MASK_VARIABLES):
                 del self[name]
 
         def __reduce__(self) -> tuple[object, ...]:  # a function that mentions os.environ may be sent to a worker

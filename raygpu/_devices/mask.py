@@ -15,6 +15,7 @@ from raygpu.errors import RayGpuError, fault
 MASK = "CUDA_VISIBLE_DEVICES"
 HIP_MASK = "HIP_VISIBLE_DEVICES"
 ORDER = "CUDA_DEVICE_ORDER"
+MASK_VARIABLES = (MASK, HIP_MASK, ORDER)
 PCI_ORDER = "PCI_BUS_ID"
 
 # What people and schedulers write to grant nothing.

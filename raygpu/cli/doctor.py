@@ -19,8 +19,8 @@ from raygpu._devices.sizes import rough_size
 from raygpu.errors import FAULTS, Finding, RayGpuError, describe, listed
 
 if TYPE_CHECKING:
-    from raygpu._check.checkup import Checkup, Progress
     from raygpu._devices.ids import Ids
+    from raygpu._worker.doctor import NodeHealth, Progress
 
 _CONNECT_S = 5
 _HEADER = ("GPU", "CUDA", "UUID", "Model", "Free", "Held by", "Verdict")
@@ -51,41 +51,41 @@ def doctor(device_ids: Ids | None, address: str | None, check_timeout_s: float, 
 
     The exit status is 0 when all is usable, and 1 when not.
     """
-    from raygpu._check import checkup
+    from raygpu._worker import doctor
 
     findings: list[Finding] = []
     notes: list[str] = []
-    checkups: list[Checkup] = []
+    nodes: list[NodeHealth] = []
     # Ray and a broken torch may print, and standard output is for the answer alone.
     with contextlib.redirect_stdout(sys.stderr), _progress("nodes" if address else "cards") as progress:
         try:
             if address is None:
-                checkups = [checkup.of_this_machine(os.environ.get(MASK), device_ids, check_timeout_s, progress)]
+                nodes = [doctor.of_this_machine(os.environ.get(MASK), device_ids, check_timeout_s, progress)]
             else:
-                checkups, findings, notes = _of_cluster(address, device_ids, check_timeout_s, progress)
+                nodes, findings, notes = _of_cluster(address, device_ids, check_timeout_s, progress)
         except RayGpuError as error:
             findings = list(error.findings)
-    findings += [finding for each in checkups for finding in each.findings]
-    ok = bool(checkups) and not findings
+    findings += [finding for each in nodes for finding in each.findings]
+    ok = bool(nodes) and not findings
     if as_json:
         answer = {
             "ok": ok,
             "findings": list(map(asdict, findings)),
             "notes": notes,
-            "nodes": list(map(_data, checkups)),
+            "nodes": list(map(_data, nodes)),
         }
         click.echo(json.dumps(answer, indent=1))
     else:
-        _show(checkups, findings, notes)
+        _show(nodes, findings, notes)
     sys.exit(not ok)
 
 
 def _of_cluster(address: str, ids: Ids | None, timeout_s: float, progress: Progress) -> Any:
     import ray
 
-    from raygpu._cluster import private
-    from raygpu._cluster.checkup import of_cluster
-    from raygpu._cluster.start import init
+    from raygpu._driver.doctor import of_cluster
+    from raygpu._driver.start import init
+    from raygpu._ray import private
 
     try:
         address = private.found_address() if address == "auto" else address  # a crashed head leaves its address behind
@@ -118,17 +118,17 @@ def _progress(things: str) -> Iterator[Progress]:
         write("")
 
 
-def _data(checkup: Checkup) -> dict[str, Any]:
-    machine = checkup.machine
+def _data(health: NodeHealth) -> dict[str, Any]:
+    machine = health.machine
     return {
         "node": machine.host,
-        "torch": asdict(checkup.build),
+        "torch": asdict(health.build),
         "driver": machine.inventory.driver,
         "mask": machine.mask,
         "slurm_job": machine.slurm_job,
         "in_container": machine.in_container,
-        "counts": checkup.counts,
-        "notes": checkup.notes,
+        "counts": health.counts,
+        "notes": health.notes,
         "cards": [
             {
                 "device": row.card.id,
@@ -139,13 +139,13 @@ def _data(checkup: Checkup) -> dict[str, Any]:
                 "holders": list(map(asdict, row.card.holders)),
                 "verdict": row.verdict,
             }
-            for row in checkup.rows
+            for row in health.rows
         ],
     }
 
 
-def _facts(checkup: Checkup) -> dict[str, str]:
-    build, machine, inventory = checkup.build, checkup.machine, checkup.machine.inventory
+def _facts(health: NodeHealth) -> dict[str, str]:
+    build, machine, inventory = health.build, health.machine, health.machine.inventory
     kind = f"CUDA {build.cuda}" if build.cuda else f"ROCm {build.hip}" if build.hip else "CPU only"
     newest = f", up to CUDA {inventory.cuda // 1000}.{inventory.cuda % 1000 // 10}" if inventory.cuda else ""
     gpus = "with" if machine.slurm_gave_gpus else "without"
@@ -158,16 +158,16 @@ def _facts(checkup: Checkup) -> dict[str, str]:
     }
 
 
-def _show(checkups: list[Checkup], findings: list[Finding], notes: list[str]) -> None:
+def _show(nodes: list[NodeHealth], findings: list[Finding], notes: list[str]) -> None:
     from raygpu.cli.terminal import console, show, show_table
 
     out = console()
-    for checkup in checkups:
-        show(out, checkup.machine.host, "bold")
-        for name, fact in _facts(checkup).items():
+    for health in nodes:
+        show(out, health.machine.host, "bold")
+        for name, fact in _facts(health).items():
             show(out, f"  {name:8}{fact}")
         show(out)
-        if checkup.rows:
+        if health.rows:
             rows = [
                 (
                     c.id,
@@ -178,19 +178,19 @@ def _show(checkups: list[Checkup], findings: list[Finding], notes: list[str]) ->
                     listed(c.holders, 2),
                     row.verdict,
                 )
-                for row in checkup.rows
+                for row in health.rows
                 for c in [row.card]
             ]
             show_table(out, _HEADER, rows, _STYLES)
             show(out)
-        for note in checkup.notes:
+        for note in health.notes:
             show(out, f"{note}\n")
     for note in notes:
         show(out, f"{note}\n")
-    verdicts = [row.verdict for checkup in checkups for row in checkup.rows]
+    verdicts = [row.verdict for health in nodes for row in health.rows]
     if findings:
         show(out, f"{describe(findings, most=len(findings))}\n")
-    if checkups:
+    if nodes:
         good, busy = verdicts.count("ok"), verdicts.count("busy")
         passed = f"{good} GPU{'s' * (good != 1)} passed the check" + (
             f", and {busy} busy went unchecked." if busy else "."

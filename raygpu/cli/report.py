@@ -67,7 +67,7 @@ def _read(path: str) -> GpuReport:
             return GpuReport.parse(file.read(MAX_BYTES + 1))  # a pipe or a device has no size to go by
     import pyarrow.fs
 
-    from raygpu._cluster import report_file
+    from raygpu._driver import report_file
 
     return report_file.read(*pyarrow.fs.FileSystem.from_uri(path))
 

@@ -10,8 +10,8 @@ from typing import Any
 import click
 from pydantic import ValidationError
 
-from raygpu._cluster.log import say
-from raygpu._cluster.settings import flag_for
+from raygpu._driver.context import flag_for
+from raygpu._log import say
 from raygpu.cli import spec_file
 from raygpu.cli.script import launch
 from raygpu.spec import GpuSpec

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import json
 from typing import Any
@@ -24,9 +23,8 @@ def read(path: str) -> dict[str, Any]:
         raise ValueError(error.strerror) from None
     if len(data) > MAX_BYTES:
         raise ValueError(_TOO_LARGE)
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return parse(data.decode(encoding))
+        return parse(data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line} is not UTF-8; save the file in that encoding") from None
@@ -39,76 +37,60 @@ def parse(text: str) -> dict[str, Any]:
         json.loads(text)
         text = " ".join(text.splitlines())  # JSON allows a line break before a colon, and YAML does not
     try:
-        value = _Builder(text).document()
+        documents = [each for each in yaml.load_all(text, _Loader) if each is not None]
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         number = mark.line if mark else 0
         shown = "".join(text.splitlines()[number : number + 1]).strip()[:60]
         raise ValueError(f"line {number + 1}: {error.problem}" + (f": {shown!r}" if shown else "")) from None
+    except OverflowError:
+        raise ValueError("it has an escape that stands for no character") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ValueError(f"line {line} holds a control character") from None
-    if value is None:
-        raise ValueError("it is empty")
-    if not isinstance(value, dict):
+    if len(documents) != 1:
+        raise ValueError("it holds several documents" if documents else "it is empty")
+    if not isinstance(documents[0], dict):
         raise ValueError("it must map fields to values, as in `device_ids: [2, 3]`")
-    return value
+    return documents[0]
 
 
-class _Builder:
-    """Builds from the parser's events, so that size and depth are known before anything has expanded."""
+class _Loader(yaml.BaseLoader):
+    """It adds the limits, and refuses a key that is given twice."""
 
     def __init__(self, text: str) -> None:
-        self._events = yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
-        self._anchors: dict[str, tuple[Any, int, int]] = {}
-        self._size = self._count = 0
+        super().__init__(text)
+        self._depth = self._size = self._count = 0
+        self._expanded: dict[Any, tuple[int, int]] = {}
 
-    def document(self) -> Any:
-        documents = [self._value(next(self._events), 0) for e in self._events if isinstance(e, yaml.DocumentStartEvent)]
-        documents = [each for each in documents if each is not None]
-        if len(documents) > 1:
-            raise ValueError("it holds several documents")
-        return documents[0] if documents else None
-
-    def _grow(self, size: int, count: int) -> None:
-        self._size, self._count = self._size + size, self._count + count
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        line, is_alias = f"line {event.start_mark.line + 1}", isinstance(event, yaml.AliasEvent)
+        if is_alias and self.anchors.get(event.anchor) not in self._expanded:
+            raise ValueError(f"{line}: the alias {event.anchor!r} has no anchor before it")
+        if self._depth > _MAX_DEPTH:
+            raise ValueError(f"{line}: it is nested more deeply than any spec")
+        before = self._size, self._count
+        size, count = self._expanded[self.anchors[event.anchor]] if is_alias else (len(getattr(event, "value", "")), 1)
+        self._depth, self._size, self._count = self._depth + 1, self._size + size, self._count + count
         if self._size > MAX_BYTES or self._count > _MAX_VALUES:
             raise ValueError(f"{_TOO_LARGE}, or past {_MAX_VALUES:,} values")
+        if not is_alias:
+            self.anchors.pop(event.anchor, None)  # YAML lets an anchor be defined again, and PyYAML does not
+        node = super().compose_node(parent, index)
+        self._depth, self._expanded[node] = self._depth - 1, (self._size - before[0], self._count - before[1])
+        return node
 
-    def _value(self, event: Any, depth: int) -> Any:
-        line = f"line {_line(event)}"
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise ValueError(f"{line}: the alias {event.anchor!r} has no anchor before it")
-            value, size, count = self._anchors[event.anchor or ""]
-            self._grow(size, count)
-            return value
-        if depth > _MAX_DEPTH:
-            raise ValueError(f"{line}: it is nested more deeply than any spec")
-        size, count = self._size, self._count
-        self._grow(len(getattr(event, "value", "")), 1)
-        if isinstance(event, yaml.ScalarEvent):
-            value = None if not event.style and event.value in _NULLS else event.value
-        else:
-            items = []
-            while not isinstance(following := next(self._events), yaml.CollectionEndEvent):
-                items.append((_line(following), self._value(following, depth + 1)))
-            value = _mapping(items) if isinstance(event, yaml.MappingStartEvent) else [each for _, each in items]
-        if event.anchor:
-            self._anchors[event.anchor] = value, self._size - size, self._count - count
-        return value
+    def construct_scalar(self, node: Any) -> Any:
+        return None if not node.style and node.value in _NULLS else node.value
 
-
-def _line(event: Any) -> int:
-    return int(event.start_mark.line) + 1
-
-
-def _mapping(items: list[tuple[int, Any]]) -> dict[str, Any]:
-    mapping = {}
-    for (line, key), (_, value) in zip(items[::2], items[1::2], strict=True):
-        if not isinstance(key, str):
-            raise ValueError(f"line {line}: a key must be a name")
-        if key in mapping:
-            raise ValueError(f"line {line}: {key!r} is given twice")
-        mapping[key] = value
-    return mapping
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        mapping = {}
+        for key, value in node.value:
+            name, line = self.construct_object(key), f"line {key.start_mark.line + 1}"
+            if not isinstance(name, str) or name in mapping:
+                raise ValueError(
+                    f"{line}: {name!r} is given twice" if isinstance(name, str) else f"{line}: a key must be a name"
+                )
+            mapping[name] = self.construct_object(value)
+        return mapping

@@ -15,13 +15,12 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.utils.checkpoints import get_checkpoint_info
 from ray.tune.registry import get_trainable_cls
 
-from raygpu._cluster import hooks
-from raygpu._cluster.run import Run
-from raygpu._cluster.settings import Settings
-from raygpu.errors import RayGpuError
+from raygpu._driver.run import Run
+from raygpu._driver.settings import Settings
+from raygpu._ray import hooks
 from raygpu.rllib import _config, _private
 from raygpu.rllib._guarded import Construct, build, guarded
-from raygpu.rllib._own_crew import OwnCrew
+from raygpu.rllib._own_roles import OwnRoles
 from raygpu.spec import Resources
 
 
@@ -91,15 +90,9 @@ def for_driver(base: Any, resources: Resources = None) -> Any:
 
 def _build(base: Any, settings: Settings, algorithm: Any, config: Any, construct: Construct) -> None:
     run = Run(settings)
-    algorithm.gpu_report = run.journal.report
+    algorithm.gpu_report = run.reporter.report
     try:
-        run.connect()
-        try:
-            _attempt(run, base, algorithm, config, construct)
-        except RayGpuError as error:
-            if not run.falls_back(error):
-                raise
-            _attempt(run, base, algorithm, config, construct)
+        run.connect().attempt(lambda: _attempt(run, base, algorithm, config, construct))
     except BaseException as error:
         _keep_report(run, algorithm)
         run.close(error)
@@ -109,23 +102,23 @@ def _build(base: Any, settings: Settings, algorithm: Any, config: Any, construct
 
 
 def _keep_report(run: Run, algorithm: Any) -> None:
-    if folder := getattr(algorithm, "_logdir", None):
-        run.journal.keep_in(pyarrow.fs.LocalFileSystem(), folder)
+    if folder := getattr(algorithm, "logdir", None):  # a half-built algorithm may have none
+        run.reporter.keep_in(pyarrow.fs.LocalFileSystem(), folder)
 
 
 def _attempt(run: Run, base: Any, algorithm: Any, given: Any, construct: Construct) -> None:
-    plan = _config.plan(run, base, given)
-    config = _config.changed(_config.as_object(base, given), plan.changes)
+    resources = _config.plan(run, base, given)
+    config = _config.changed(_config.as_object(base, given), resources.changes)
     config.algo_class = config.algo_class or base  # or RLlib would put the guarded class there, and so in checkpoints
-    if request := _config.request_outside_tune(base, config, plan.accelerator_type):
-        run.admit(request)
-        run.refuse_waiting_for_ourselves(request, run.pool)
-    learners = f"{plan.learners} RLlib learner{'s' * (plan.learners > 1)}" if plan.learners else "RLlib's local learner"
-    run.announce(learners, plan.gpus, f"; env runners with {plan.runner_gpus:g} GPU each" if plan.runner_gpus else "")
-    crew = OwnCrew(run, request, plan.accelerator_type)
-    if request and plan.gpus and not plan.learners:
-        crew.seat_local_learner(plan)
-        run.admit(request)  # again, as that may have found a card to be bad
-    crew.answer_get_device(plan.gpus)
-    with crew.noting_errors():
-        build(algorithm, crew, config, construct)
+    if request := _config.request_outside_tune(base, config, resources.accelerator_type):
+        run.cluster.admit(request)
+        run.refuse_waiting_for_ourselves(request)
+    count, runner_gpus = resources.learners, resources.runner_gpus
+    learners = f"{count} RLlib learner{'s' * (count > 1)}" if count else "RLlib's local learner"
+    remark = f"; env runners with {runner_gpus:g} GPU each" if runner_gpus else ""
+    run.session.announce(learners, resources.gpus, request, remark)
+    roles = OwnRoles(run, resources, request)
+    if request:
+        run.cluster.admit(request)  # again, as a local learner may have found a card to be bad
+    with roles.calling():
+        build(algorithm, roles, config, construct)

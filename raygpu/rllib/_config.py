@@ -11,15 +11,18 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.policy.policy import PolicySpec
 
-from raygpu._cluster.fit import Request
-from raygpu._cluster.run import Run
-from raygpu._cluster.settings import Settings, conflict, flags, is_chosen_zero, with_accelerator
+from raygpu._core.capacity import Request, with_accelerator
+from raygpu._driver.context import driver
+from raygpu._driver.run import Run
+from raygpu._driver.settings import Settings, conflict, is_chosen_zero
+from raygpu._ray import hooks
 from raygpu.errors import fault
+from raygpu.rllib import _private
 from raygpu.spec import GpuSpec
 
 
 @dataclass(frozen=True)
-class Plan:
+class RoleResources:
     gpus: float
     """For each learner."""
     learners: int
@@ -52,13 +55,15 @@ def changed(config: Any, changes: Mapping[str, Any]) -> Any:
     return result
 
 
-def plan(run: Run, algorithm: Any, given: Any, trial_gpus: float | None = None) -> Plan:
+def plan(run: Run, algorithm: Any, given: Any, trial_gpus: float | None = None) -> RoleResources:
     """Settle the GPUs of every role. `trial_gpus` is what `tune.with_resources` said."""
     settings, config = run.settings, as_object(algorithm, given)
     new_stack = bool(config.enable_rl_module_and_learner)
     default = default_config(algorithm)
-    gpus = run.gpus(_learner_gpus(settings, config, default, trial_gpus, _written_keys(given)))
-    runner_gpus = _runner_gpus(settings, config, on_cpu=run.on_cpu)
+    gpus = run.session.gpus(
+        _learner_gpus(settings, config, default, trial_gpus, _written_keys(given)), run.spec.accelerator_type
+    )
+    runner_gpus = _runner_gpus(settings, config, on_cpu=run.session.on_cpu)
     model = settings.spec.accelerator_type if gpus or runner_gpus else None
     said = None if config.num_learners in (0, default.num_learners) else config.num_learners
     learners = settings.settle("num_workers", said, f"the config has num_learners={said}")
@@ -66,7 +71,9 @@ def plan(run: Run, algorithm: Any, given: Any, trial_gpus: float | None = None) 
         learners = config.num_learners if new_stack else 0
     if learners == "all" and new_stack:
         taken = (config.num_env_runners + config.evaluation_num_env_runners) * runner_gpus
-        learners = max(run.fill(with_accelerator({"GPU": gpus}, model)) - int(-(-taken // (gpus or 1))), 1)
+        learners = max(
+            run.session.fill(Request([with_accelerator({"GPU": gpus}, model)])) - int(-(-taken // (gpus or 1))), 1
+        )
     if learners and not new_stack:
         raise conflict(
             f"{learners} learners were asked for, and the old API stack has only its local one.",
@@ -89,7 +96,7 @@ def plan(run: Run, algorithm: Any, given: Any, trial_gpus: float | None = None) 
     if cpus is not None:
         changes[cpu_field] = cpus
     changes |= _nested(config, changes, on_cpu=runners_on_cpu(run))
-    return Plan(gpus, learners, runner_gpus, model, changes, new_stack)
+    return RoleResources(gpus, learners, runner_gpus, model, changes, new_stack)
 
 
 def changes_for(algorithm: Any, given: Any, planned: Mapping[str, Any], *, on_cpu: bool) -> dict[str, Any]:
@@ -99,7 +106,7 @@ def changes_for(algorithm: Any, given: Any, planned: Mapping[str, Any], *, on_cp
 
 def _written_keys(given: Any) -> Collection[str]:
     """Under `raygpu run`, what a script wrote in a dict is explicit. A config's `to_dict()` has every key."""
-    return given if flags.installed and isinstance(given, dict) and "_fake_gpus" not in given else ()
+    return given if driver.flags.installed and isinstance(given, dict) and "_fake_gpus" not in given else ()
 
 
 def _learner_gpus(
@@ -147,12 +154,13 @@ def _refuse_unused_by_runners(config: Any, who: str, gpus: float, remote: int, s
 
 def runners_on_cpu(run: Run) -> bool:
     """Whether even an evaluation's own count of GPUs is to be dropped."""
-    return run.on_cpu or run.spec.gpus_per_env_runner == 0
+    return run.session.on_cpu or run.spec.gpus_per_env_runner == 0
 
 
 def _refuse_waste(config: Any, gpus: float, learners: int, *, new_stack: bool) -> None:
     if config.framework_str != "torch":
         raise conflict(f"the framework is {config.framework_str!r}, and raygpu verifies torch models.", 'use "torch".')
+    hooks.require_attributes(config, _private.CONFIG_ATTRIBUTES)
     if config._fake_gpus:
         raise conflict("_fake_gpus=True keeps the model on the CPU.", "take it out, or set gpus_per_worker=0.")
     if config.local_gpu_idx:

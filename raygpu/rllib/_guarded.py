@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from ray.rllib.utils.checkpoints import Checkpointable
 
-from raygpu._cluster import hooks
-from raygpu._cluster.shipping import named_like, shipped
+from raygpu._ray import hooks
+from raygpu._ray.shipping import named_like, shipped
 from raygpu.errors import fault
 from raygpu.rllib import _private
-from raygpu.rllib._crew import Crew
-from raygpu.rllib._roles import Learners, Runners, posing_as
+from raygpu.rllib._remote import Learners, Runners, posing_as
+from raygpu.rllib._roles import Roles
 from raygpu.rllib._verify import collect_usage, runner_groups, verify
 
 Construct = Callable[[Any], None]
@@ -27,20 +27,22 @@ Builder = Callable[[Any, Any, Construct], None]
 """Given the new algorithm and the user's config, sees to the cards and calls `build`."""
 
 
-def build(algorithm: Any, crew: Crew, config: Any, construct: Construct) -> None:
+def build(algorithm: Any, roles: Roles, config: Any, construct: Construct) -> None:
     """Construct an algorithm with its roles guarded, then verify its models. A failure leaves no actor behind."""
-    algorithm._raygpu_crew = crew
+    algorithm._raygpu_roles = roles
     with contextlib.ExitStack() as swaps:
-        swaps.enter_context(_private.RUNNER_GROUP.using(functools.partial(Runners, crew)))
-        swaps.enter_context(_private.EXECUTOR.using(functools.partial(Learners, crew)))
-        if crew.seats:  # in a driver RLlib would index the mask with local_gpu_idx, which checkpoints keep
-            swaps.enter_context(_private.LEARNER_DEVICE.using(lambda *_: torch.device("cuda", crew.seats[0].ordinal)))
-        if crew.seats and crew.seats[0].ordinal:
-            swaps.enter_context(_new_threads_on(crew.seats[0].ordinal))
+        swaps.enter_context(_private.RUNNER_GROUP.using(functools.partial(Runners, roles)))
+        swaps.enter_context(_private.EXECUTOR.using(functools.partial(Learners, roles)))
+        if roles.devices:  # in a driver RLlib would index the mask with local_gpu_idx, which checkpoints keep
+            swaps.enter_context(
+                _private.LEARNER_DEVICE.using(lambda *_: torch.device("cuda", roles.devices[0].ordinal))
+            )
+        if roles.devices and roles.devices[0].ordinal:
+            swaps.enter_context(_new_threads_on(roles.devices[0].ordinal))
         try:
             construct(config)
             _refuse_own_runners(algorithm)
-            verify(algorithm, crew.seats)
+            verify(algorithm, roles.devices)
         except BaseException:
             for group, _ in runner_groups(algorithm):
                 with contextlib.suppress(Exception):  # it may be half built
@@ -77,7 +79,7 @@ def _new_threads_on(ordinal: int) -> Iterator[None]:
 
 
 def _build_in_trial(algorithm: Any, config: Any, construct: Construct) -> None:
-    build(algorithm, Crew(), config, construct)
+    build(algorithm, Roles(), config, construct)
 
 
 def for_trial(base: Any) -> Any:
@@ -93,9 +95,9 @@ def _policy_config(algorithm: Any, config: Any) -> Any:
 
 @contextlib.contextmanager
 def _verified_after(algorithm: Any) -> Iterator[None]:
-    with algorithm._raygpu_crew.noting_errors():
+    with algorithm._raygpu_roles.calling():
         yield
-        verify(algorithm, algorithm._raygpu_crew.seats)
+        verify(algorithm, algorithm._raygpu_roles.devices)
 
 
 def guarded(base: Any, builder: Builder) -> Any:
@@ -112,16 +114,16 @@ def guarded(base: Any, builder: Builder) -> Any:
         def restore_env_runners(self, env_runner_group: Any) -> Any:
             if not getattr(env_runner_group, "on_gpu", False):
                 return super().restore_env_runners(env_runner_group)
-            self._raygpu_crew.catch_up()
+            self._raygpu_roles.read()
             env_runner_group.mend()
             if restored := super().restore_env_runners(env_runner_group):
-                look(self, self._raygpu_crew.seats)
+                look(self, self._raygpu_roles.devices)
             return restored
 
         def train(self) -> Any:
-            with self._raygpu_crew.noting_errors():
+            with self._raygpu_roles.calling():
                 result = super().train()
-                self._raygpu_crew.trained()
+                self._raygpu_roles.trained()
             return result
 
         def add_module(self, *args: Any, **kwargs: Any) -> Any:
@@ -158,6 +160,6 @@ def guarded(base: Any, builder: Builder) -> Any:
             try:
                 super().cleanup()
             finally:
-                self._raygpu_crew.close()
+                self._raygpu_roles.close()
 
     return named_like(base, Guarded)

@@ -1,4 +1,8 @@
-"""A learner in the driver: reserve its card with Ray, check it in a child, and only then start CUDA here."""
+"""A learner in the algorithm's own process.
+
+In a driver: reserve its card with Ray, check it in a child, and only then start CUDA here. In a task or trial it takes
+the cards that Ray gave that process.
+"""
 
 from __future__ import annotations
 
@@ -6,176 +10,174 @@ import contextlib
 import math
 import os
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import ray
 
-from raygpu._check import numbering, probe, worker
-from raygpu._check.examine import Examination
-from raygpu._check.order import Fault, Order, Seat, Usage
-from raygpu._check.usage import EARLY_REPORTS, Meter
-from raygpu._cluster import private, steering
-from raygpu._cluster.evidence import Evidence
-from raygpu._cluster.fit import Request
-from raygpu._cluster.pool import Pool
-from raygpu._cluster.run import Run, held_by_open_runs
-from raygpu._cluster.settings import with_accelerator
-from raygpu._cluster.supervisor import NOT_STARTED, Supervisor
+from raygpu._core.capacity import Request, one_card, with_accelerator
+from raygpu._core.checks import crashed
+from raygpu._core.events import Check, Device, Fault, Usage
+from raygpu._core.plan import Launch, Plan
 from raygpu._devices import libcuda
 from raygpu._devices.environment import set_variables
+from raygpu._devices.ids import MAX_IDS, Ids
 from raygpu._devices.machine import Machine
 from raygpu._devices.mask import MASK
 from raygpu._devices.nvml import Card
+from raygpu._driver.run import Run, held_by_lasting_runs
+from raygpu._placement import steering
+from raygpu._ray import private
+from raygpu._worker import assignment, numbering, probe
+from raygpu._worker import check as worker
+from raygpu._worker.cuda_check import CudaCheck
+from raygpu._worker.usage import EARLY_REPORTS, Meter
 from raygpu.errors import error_for, fault
-from raygpu.rllib._config import Plan
+from raygpu.rllib._config import RoleResources
 
+_ROLE = "local learner"
 _REMOTE_FIX = "use a remote learner (num_workers=1, on the new API stack), or run it under gpu_tuner"
 
 
-@dataclass
-class Seated:
-    """A local learner's checked cards, and the watch on whether it uses them."""
+class LocalLearner:
+    """Its cards stay reserved until the run closes."""
 
-    seats: tuple[Seat, ...]
-    _order: Order
-    _meter: Meter
-    _evidence: Evidence
-    _iterations: int = 0
+    def __init__(self, run: Run, resources: RoleResources) -> None:
+        self._run, self._session, self._resources = run, run.session, resources
+        self._meter: Meter | None = None
+        self._iterations = 0
+        self.devices: tuple[Device, ...] = ()
+        if private.is_worker():
+            self._start_in_worker()
+        else:
+            self._start_in_driver()
 
     def trained(self) -> None:
         self._iterations += 1
         if self._iterations == EARLY_REPORTS:
-            self._tell(final=False)
-            self._evidence.raise_if_unused()
+            self._tell_usage(final=False)
 
-    def close(self) -> None:
-        self._tell(final=True)
-        if self._iterations < EARLY_REPORTS:
-            self._evidence.raise_if_unused()
+    def _tell_usage(self, *, final: bool) -> None:
+        if self._meter:
+            self._session.accept(Usage(self._key, _ROLE, self._meter.read(), final, bool(self._iterations)))
+            if final and self._iterations >= EARLY_REPORTS:  # an unused card has been raised already
+                self._session.error = None
+            self._session.raise_error()
 
-    def _tell(self, *, final: bool) -> None:
-        self._evidence.used(Usage(self._order.key, self._order.role, self._meter.read(), final, bool(self._iterations)))
-
-
-def seat_learner(run: Run, plan: Plan) -> Seated:
-    """The cards stay reserved until the run closes."""
-    node_id = ray.get_runtime_context().get_node_id()
-    machine = numbering.as_the_job_knows(Machine.here(os.environ.get(MASK), run.spec.check_timeout_s))
-    tied = libcuda.initialised_uuids()
-    if tied and (machine.mask or "").startswith("MIG-"):  # CUDA gives the UUID of a slice's parent
-        tied = str(machine.mask).split(",")[: len(tied)]
-    pool = _reachable(run.pool, node_id, machine, tied, plan)
-    request = Request([with_accelerator({"GPU": plan.gpus}, plan.accelerator_type)])
-    run.refuse_waiting_for_ourselves(request, pool)
-    if 0 < (job_gpus := private.entrypoint_gpus()) < plan.gpus:
-        found = f"the learner needs {plan.gpus:g} GPU, and the job's entrypoint has {job_gpus:g}."
-        raise fault(
-            "insufficient-resources", found, f"raise --entrypoint-num-gpus, or set gpus_per_worker={job_gpus:g}."
+    def _launch(self, request: Request, place: Request | None = None) -> Launch:
+        return self._session.launch(
+            _ROLE, self._resources.gpus, request, place, role=_ROLE, mailbox=None, watch_use=False
         )
-    supervisor = Supervisor(replace(run.terms, pool=pool), run.journal)
-    run.cleanup.callback(supervisor.close)
 
-    while True:
-        cards = pool.surveys[node_id].cards
-        if job_gpus:  # the job holds all that this process can reach, so a reservation would wait for ever
-            group, ray_ids = None, _least_taken(pool, node_id)[: math.ceil(plan.gpus)]
+    def _start_in_worker(self) -> None:
+        plan, passed = self._launch(one_card(self._resources.accelerator_type)).plan, worker.for_this_work()
+        if passed and passed.devices:  # that check went by the trial's spec, and this one may allow less
+            machine = numbering.this_node()
+            devices, faults = assignment.assigned_devices(machine, plan)
+            if not faults:  # whatever the mode, as the learner is about to start CUDA here
+                faults = CudaCheck(machine, devices, plan.settings).in_process(
+                    contextlib.nullcontext, sees_others=False
+                )
         else:
-            group = supervisor.obtain(request)
-            assert group is not None
-            if (place := steering.read_places([(group, 0)])[0]) is None:
-                supervisor.placer.give_back(group)
-                continue
-            ray_ids = place[1]
-        order = replace(supervisor.order(plan.gpus), role="local learner", mailbox=None, watch_use=False)
-        seats = [Seat(ray_id, ordinal, cards[ray_id]) for ordinal, ray_id in enumerate(sorted(ray_ids))]
+            faults, passed = worker.check(plan), worker.for_this_work()
+        if faults or not passed:
+            raise error_for([replace(each.finding, worker=_ROLE) for each in faults])
+        self.devices = passed.devices
+
+    def _start_in_driver(self) -> None:
+        run, gpus = self._run, self._resources.gpus
+        self._node_id = ray.get_runtime_context().get_node_id()
+        self._machine = numbering.as_the_job_knows(Machine.here(os.environ.get(MASK), run.spec.check_timeout_s))
+        self._tied = libcuda.initialised_uuids()
+        if self._tied and (self._machine.mask or "").startswith("MIG-"):  # CUDA gives the UUID of a slice's parent
+            self._tied = str(self._machine.mask).split(",")[: len(self._tied)]
+        request = self._reachable()
+        run.refuse_waiting_for_ourselves(request)
+        if 0 < (job_gpus := private.entrypoint_gpus()) < gpus:
+            found = f"the learner needs {gpus:g} GPU, and the job's entrypoint has {job_gpus:g}."
+            fix = f"raise --entrypoint-num-gpus, or set gpus_per_worker={job_gpus:g}."
+            raise fault("insufficient-resources", found, fix)
+        # A job's entrypoint holds all that this process can reach, so a reservation would wait for ever.
+        self._key = self._session.start(
+            self._launch(request, None if job_gpus else request), self._check, in_group=False
+        ).plan.key
+        self._meter = Meter(self.devices)
+        run.in_ray.callback(self._tell_usage, final=True)
+
+    def _reachable(self) -> Request:
+        """For the run's cards that RLlib can be pointed at from here. The old stack always takes the first ones."""
+        machine, tied, cluster = self._machine, self._tied, self._run.cluster
+        needed = math.ceil(self._resources.gpus)
         if tied:
-            seats = [replace(seat, ordinal=tied.index(seat.card.uuid or "")) for seat in seats]
-        opening = worker.opening(order)
-        examination = Examination(machine, seats, order.needs)
-        faults = _in_child(examination, order, run)
-        final = [] if faults else _in_driver(examination, order, pool.usable_cards(node_id), tied)
-        outcome = replace(
-            opening,
-            state="done",
-            seats=tuple(seats),
-            faults=tuple(faults or final),
-            check_s=time.time() - opening.start,
-            torch=examination.build.version,
-            driver=machine.inventory.driver,
-        )
-        supervisor.accept(outcome, time.time())
-        outcomes = supervisor.outcomes(order.key)
-        if final:  # a failed start of CUDA is final for a process, and this one cannot be replaced
-            supervisor.evidence.checked(outcomes[0], order.role, 0, started=False)
-            raise error_for(
-                [each.finding for each in outcomes[0].faults], f"{NOT_STARTED} Restart Python to try again."
-            )
-        rest_s = supervisor.judge("local learner", outcomes, request)
-        if rest_s is None:
-            break
-        if group:
-            supervisor.placer.give_back(group, rest_s=rest_s)
+            ids: Ids = tuple(tied if self._resources.new_stack else tied[:needed])
         else:
-            time.sleep(rest_s)
+            ids = tuple(card.uuid or card.id for card in machine.granted()) if machine.cards else tuple(range(MAX_IDS))
+        anywhere = Request([with_accelerator({"GPU": self._resources.gpus}, self._resources.accelerator_type)])
+        request = replace(anywhere, limits=({self._node_id: ids},))
+        cluster.pool.start_surveying()
+        if cluster.pool.card_count(request) >= needed:
+            return request
+        usable = cluster.description(anywhere)
+        if len(cluster.pool.usable_cards(self._node_id, anywhere)) < needed:
+            found = f"a local learner needs {needed} GPU on the driver's node, and the run may use {usable}."
+            raise fault("insufficient-resources", found, f"{_REMOTE_FIX}.")
+        cause = "CUDA was already initialised in this process" if tied else f"this process has {MASK}={machine.mask!r}"
+        within = machine.listing([card for card in machine.cards if card.uuid in ids])
+        raise fault(
+            "forbidden-device",
+            f"{cause}, so its learner can reach only {within}; the run may use {usable}.",
+            f"{_REMOTE_FIX}; or restart Python, and call raygpu before anything touches CUDA "
+            "(torch.cuda.is_available()).",
+        )
 
-    seated = Seated(tuple(seats), order, Meter(seats), supervisor.evidence)
-    run.cleanup.callback(seated.close)
-    return seated
+    def _check(self, launch: Launch) -> list[Check]:
+        opening, pool = worker.opening(launch.plan), self._run.cluster.pool
+        usable = pool.usable_cards(self._node_id, launch.request)
+        if launch.group is None:
+            taken = [uuid for _, uuid, _ in held_by_lasting_runs()]
+            ray_ids = sorted(usable, key=lambda each: taken.count(usable[each].uuid))[: math.ceil(launch.plan.gpus)]
+        elif place := steering.read_places([(launch.group, 0)])[0]:
+            ray_ids = place[1]
+        else:
+            return [replace(opening, state="done", faults=(Fault(crashed("could not be started."), sure=False),))]
+        cards = pool.surveys[self._node_id].cards
+        devices = [Device(ray_id, ordinal, cards[ray_id]) for ordinal, ray_id in enumerate(sorted(ray_ids))]
+        if self._tied:
+            devices = [replace(each, ordinal=self._tied.index(each.card.uuid or "")) for each in devices]
+        cuda_check = CudaCheck(self._machine, devices, launch.plan.settings)
+        faults = self._in_child(cuda_check, launch.plan)
+        final = [] if faults else self._in_driver(cuda_check, list(usable.values()))
+        self.devices = tuple(devices)
+        verdict = replace(
+            opening, state="done", devices=self.devices, faults=tuple(faults or final), in_driver=bool(final)
+        )
+        seconds, driver = time.time() - opening.start, self._machine.inventory.driver
+        return [replace(verdict, check_s=seconds, torch=cuda_check.build.version, driver=driver)]
 
+    def _in_child(self, cuda_check: CudaCheck, plan: Plan) -> list[Fault]:
+        too_full = (
+            [] if probe.is_started() else cuda_check.await_memory(lambda note: self._session.say(f"{_ROLE} {note}"))
+        )
+        if plan.mode == "off":
+            return too_full
+        if any(probe.has_context(each.ordinal) for each in cuda_check.devices):
+            return []  # CUDA already works here, and an exclusive card would turn a child away
+        return cuda_check.in_children([each.card.uuid for each in cuda_check.devices if each.card.uuid])
 
-def _least_taken(pool: Pool, node_id: str) -> list[str]:
-    """Ray's ids for the usable cards, beginning with those that no earlier algorithm has."""
-    cards, taken = pool.surveys[node_id].cards, [uuid for _, uuid, _ in held_by_open_runs()]
-    return sorted((i for i in cards if pool.offers(node_id, cards[i].uuid)), key=lambda i: taken.count(cards[i].uuid))
+    def _in_driver(self, cuda_check: CudaCheck, usable: list[Card]) -> list[Fault]:
+        """Start CUDA with the learner's cards first, so that plain "cuda" means them, then the run's other cards."""
+        own, tied = [str(each.card.uuid or each.card.id) for each in cuda_check.devices], self._tied
+        mask = ",".join(dict.fromkeys([*own, *(card.uuid for card in usable if card.uuid)]))
+        if not tied and len(usable) > len(own) and not libcuda.uuids_under({MASK: mask}):
+            mask = ",".join(own)  # one of the others is bad, and would make CUDA fail for good
+        undo = set_variables(
+            {MASK: ",".join(tied) if tied else mask}
+        )  # an older torch counts by the mask even when tied
+        try:
+            faults = cuda_check.in_process(contextlib.nullcontext, sees_others=False)
+        finally:
+            undo()
+        if not faults:
+            import torch
 
-
-def _reachable(whole: Pool, node_id: str, machine: Machine, tied: list[str] | None, plan: Plan) -> Pool:
-    """The run's cards that RLlib can be pointed at from this process. The old stack always takes the first ones."""
-    needed = math.ceil(plan.gpus)
-    if tied:
-        ids: tuple[int | str, ...] = tuple(tied if plan.new_stack else tied[:needed])
-    elif machine.cards:
-        ids = tuple(card.uuid or card.id for card in machine.granted())
-    else:
-        ids = tuple(range(1024))
-    pool = whole.narrowed({node_id: ids})
-    if pool.card_count() >= needed:
-        return pool
-    if next(node.resources["GPU"] for node in whole.nodes() if node.id == node_id) < needed:
-        found = f"a local learner needs {needed} GPU on the driver's node, and the run may use {whole.description()}."
-        raise fault("insufficient-resources", found, f"{_REMOTE_FIX}.")
-    cause = "CUDA was already initialised in this process" if tied else f"this process has {MASK}={machine.mask!r}"
-    within = machine.listing([card for card in machine.cards if card.uuid in ids])
-    raise fault(
-        "forbidden-device",
-        f"{cause}, so its learner can reach only {within}; the run may use {whole.description()}.",
-        f"{_REMOTE_FIX}; or restart Python, and call raygpu before anything touches CUDA (torch.cuda.is_available()).",
-    )
-
-
-def _in_child(examination: Examination, order: Order, run: Run) -> list[Fault]:
-    too_full = [] if probe.is_started() else examination.await_memory(lambda n: run.journal.say(f"{order.role} {n}"))
-    if order.mode == "off":
-        return too_full
-    uuids = [seat.card.uuid for seat in examination.seats]
-    if any(probe.has_context(seat.ordinal) for seat in examination.seats):
-        return []  # CUDA already works here, and an exclusive card would turn a child away
-    return examination.in_children([uuid for uuid in uuids if uuid])
-
-
-def _in_driver(examination: Examination, order: Order, usable: list[Card], tied: list[str] | None) -> list[Fault]:
-    """Start CUDA with the learner's cards first, so that plain "cuda" means them, then the run's other cards."""
-    own = [str(seat.card.uuid or seat.card.id) for seat in examination.seats]
-    mask = ",".join(dict.fromkeys([*own, *(card.uuid for card in usable if card.uuid)]))
-    if not tied and len(usable) > len(own) and not libcuda.uuids_under({MASK: mask}):
-        mask = ",".join(own)  # one of the others is bad, and would make CUDA fail for good
-    undo = set_variables({MASK: ",".join(tied) if tied else mask})  # an older torch counts by the mask even when tied
-    try:
-        faults = examination.in_process(contextlib.nullcontext, sees_others=False)
-    finally:
-        undo()
-    if not faults:
-        import torch
-
-        torch.cuda.set_device(examination.seats[0].ordinal)  # or optimisers would open cuda:0, whichever that is
-    return faults
+            torch.cuda.set_device(cuda_check.devices[0].ordinal)  # or optimisers would open cuda:0, whichever that is
+        return faults

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from raygpu._cluster import hooks
+from raygpu._ray import hooks
 
 _ALGORITHM = "ray.rllib.algorithms.algorithm"
 
@@ -22,3 +22,6 @@ HOOKS = (
 )
 GROUP_ATTRIBUTES = ("_remote_args", "_worker_manager", "env_runner_cls")
 EXECUTOR_ATTRIBUTES = ("_resources_per_worker", "_num_workers", "_placement_group")
+ACTOR_MANAGER_ATTRIBUTES = ("_actors",)
+CONFIG_ATTRIBUTES = ("_fake_gpus",)
+UNVERIFIED = ("__ray_call__",)  # Ray adds it to each actor class

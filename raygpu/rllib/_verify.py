@@ -9,22 +9,23 @@ from typing import Any
 
 import torch
 
-from raygpu._check import worker
-from raygpu._check.device import get_device
-from raygpu._check.order import Seat
+from raygpu._core.events import Device
+from raygpu._worker import check as worker
+from raygpu._worker.context import context
+from raygpu._worker.current_device import get_device
 from raygpu.errors import Finding, error_for, listed
 
 
-def verify(algorithm: Any, seats: Sequence[Seat]) -> None:
-    """Raise `model-on-cpu` for any module of any GPU role that is elsewhere. `seats` are this process's."""
+def verify(algorithm: Any, devices: Sequence[Device]) -> None:
+    """Raise `model-on-cpu` for any module of any GPU role that is elsewhere. `devices` are this process's."""
     config, findings = algorithm.config, []
     learners = algorithm.learner_group
     if learners is not None and config.num_gpus_per_learner:
-        look = functools.partial(_misplaced, role="learner", seats=None if learners.is_remote else seats)
+        look = functools.partial(_misplaced, role="learner", devices=None if learners.is_remote else devices)
         findings += [finding for result in learners.foreach_learner(look) for finding in _value(result)]
     for group, role in runner_groups(algorithm):
         if learners is None and config.num_gpus and group.local_env_runner:
-            findings += _misplaced(group.local_env_runner, f"local {role}", seats)
+            findings += _misplaced(group.local_env_runner, f"local {role}", devices)
         if getattr(group, "on_gpu", False):
             results = group.foreach_env_runner(functools.partial(_settle_runner, role=role), local_env_runner=False)
             findings += [finding for each in results for finding in each]
@@ -78,9 +79,9 @@ def _models(holder: Any) -> Iterator[tuple[str, torch.nn.Module]]:
     return ((name, model) for name, model in models.items() if isinstance(model, torch.nn.Module))
 
 
-def _misplaced(holder: Any, role: str, seats: Sequence[Seat] | None = None) -> list[Finding]:
-    seats = worker.current.seats if seats is None and worker.current else seats or ()
-    wanted = {f"cuda:{seat.ordinal}" for seat in seats}
+def _misplaced(holder: Any, role: str, devices: Sequence[Device] | None = None) -> list[Finding]:
+    devices = context.passed.devices if devices is None and context.passed else devices or ()
+    wanted = {f"cuda:{device.ordinal}" for device in devices}
     findings = []
     for name, model in _models(holder):
         wrong = {each: str(value.device) for each, value in model.named_parameters() if str(value.device) not in wanted}
@@ -89,6 +90,6 @@ def _misplaced(holder: Any, role: str, seats: Sequence[Seat] | None = None) -> l
                 f"module {name!r} has parameters on {listed(sorted(set(wrong.values())))}: {listed(list(wrong), 3)}."
             )
             fix = "do not move the module yourself, and register its layers before RLlib moves it (in `setup`)."
-            device = seats[0].card.id if seats else None
+            device = devices[0].card.id if devices else None
             findings.append(Finding("model-on-cpu", found, fix, socket.gethostname(), device, role))
     return findings

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from raygpu._cluster import hooks
+from raygpu._ray import hooks
 
 _EXECUTION = "ray.train.v2._internal.execution"
 _TRAINER = "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer"
@@ -19,7 +19,11 @@ HOOKS = (
     f"{_EXECUTION}.callback:ReportCallback.after_report",
     f"{_EXECUTION}.context:get_train_context",
     f"{_EXECUTION}.context:TrainContext.get_checkpoint",
+    f"{_EXECUTION}.failure_handling:FailureDecision",
     f"{_EXECUTION}.failure_handling:FailurePolicy.make_decision",
+    f"{_EXECUTION}.scaling_policy:NoopDecision",
+    f"{_EXECUTION}.scaling_policy:ResizeDecision",
+    "ray.train.v2.api.config:ScalingConfig._resources_per_worker_not_none",
     f"{_EXECUTION}.scaling_policy:ScalingPolicy.make_decision_for_non_running_worker_group",
     f"{_EXECUTION}.scaling_policy:ScalingPolicy.make_decision_for_running_worker_group",
     f"{_EXECUTION}.worker_group:WorkerGroup.execute_async",

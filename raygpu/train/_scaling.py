@@ -10,10 +10,10 @@ from typing import Any
 
 import ray.train
 
-from raygpu._cluster.fit import Request
-from raygpu._cluster.log import say
-from raygpu._cluster.run import Run
-from raygpu._cluster.settings import Settings, accelerator_in, conflict, refuse_misspelt, with_accelerator
+from raygpu._core.capacity import Request, accelerator_in, with_accelerator
+from raygpu._core.session import Session
+from raygpu._driver.settings import Settings, conflict, refuse_misspelt
+from raygpu._log import say
 from raygpu.errors import fault
 
 
@@ -75,7 +75,7 @@ def plain(config: Any, **changes: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Scaling:
     """The settled settings, before the cluster has had its say on "auto" and "all"."""
 
     config: Any
@@ -85,7 +85,10 @@ class Wishes:
     accelerator_type: str | None
 
 
-def settle(settings: Settings, config: Any) -> Wishes:
+Wishes = Scaling  # its name in a trainer that raygpu 0.1.0 pickled
+
+
+def settle(settings: Settings, config: Any) -> Scaling:
     """Join the spec and the user's config. Raises `conflicting-settings`."""
     settings.refuse("gpus_per_env_runner", "Train has no env runners", "leave it out.")
     if isinstance(config.use_gpu, str):
@@ -105,7 +108,7 @@ def settle(settings: Settings, config: Any) -> Wishes:
     if workers == 0:
         raise conflict("num_workers=0, and Train has no local worker.", "ask for 1 or more.")
     model = config.accelerator_type or accelerator_in(resources)
-    return Wishes(
+    return Scaling(
         config,
         gpus,
         workers or 1,
@@ -114,18 +117,19 @@ def settle(settings: Settings, config: Any) -> Wishes:
     )
 
 
-def scale(wishes: Wishes, gpus: float, run: Run | None = None) -> Any:
-    """The config for workers with this many GPUs. Without a run, "all" stands at one worker."""
-    config = wishes.config
+def scale(wanted: Scaling, gpus: float, session: Session | None = None) -> Any:
+    """The config for workers with this many GPUs. Without a session, "all" stands at one worker."""
+    config = wanted.config
     resources = {name: n for name, n in (config.resources_per_worker or {}).items() if name not in ("GPU", "CPU")}
     resources = with_accelerator(resources, None)
-    cpus = 1 if wishes.cpus is None and not gpus else wishes.cpus  # as in Ray
+    cpus = 1 if wanted.cpus is None and not gpus else wanted.cpus  # as in Ray
     resources |= {name: amount for name, amount in (("GPU", gpus), ("CPU", cpus)) if amount}
-    model = wishes.accelerator_type if gpus else None
-    workers = wishes.workers
+    model = wanted.accelerator_type if gpus else None
+    workers = wanted.workers
     if isinstance(workers, str):
         selector = config.label_selector if isinstance(config.label_selector, dict) else None
-        workers = run.fill(with_accelerator(resources, model), selector, config.placement_strategy) if run else 1
+        one = Request([with_accelerator(resources, model)], config.placement_strategy, [selector] if selector else ())
+        workers = session.fill(one) if session else 1
     return plain(
         config, use_gpu=bool(gpus), resources_per_worker=resources, num_workers=workers, accelerator_type=model
     )

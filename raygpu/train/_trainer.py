@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-import functools
+import math
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,10 +14,11 @@ import ray.train
 import ray.train.torch
 from ray.train.torch import TorchConfig
 
-from raygpu._cluster.run import Run
-from raygpu._cluster.settings import Settings, conflict, refuse_mask_in
-from raygpu._cluster.shipping import shipped
-from raygpu.errors import RayGpuError, error_for
+from raygpu._core.capacity import one_card
+from raygpu._driver.run import Run
+from raygpu._driver.settings import Settings, conflict, refuse_mask_in
+from raygpu._ray.shipping import shipped
+from raygpu.errors import RayGpuError
 from raygpu.report import GpuReport
 from raygpu.spec import Resources
 from raygpu.train import _private, _scaling
@@ -57,11 +58,11 @@ class GpuTrainer(ray.train.torch.TorchTrainer):
     ) -> None:
         _private.require()
         self._settings = Settings(resources)
-        self._wishes = _scaling.settle(self._settings, scaling_config or ray.train.ScalingConfig())
+        self._wanted = _scaling.settle(self._settings, scaling_config or ray.train.ScalingConfig())
         self._torch_config = torch_config or TorchConfig()
         refuse_mask_in(getattr(run_config, "worker_runtime_env", None), "worker_runtime_env")
-        gpus = self._wishes.gpus
-        scaling = _scaling.scale(self._wishes, 1 if gpus is None or isinstance(gpus, str) else gpus)
+        gpus = self._wanted.gpus
+        scaling = _scaling.scale(self._wanted, 1 if gpus is None or isinstance(gpus, str) else gpus)
         super().__init__(
             train_loop_per_worker,
             train_loop_config=train_loop_config,
@@ -84,45 +85,38 @@ class GpuTrainer(ray.train.torch.TorchTrainer):
     def fit(self) -> Result:
         """Train, as `TorchTrainer.fit` does."""
         with Run(self._settings) as run:
-            self._run, self.gpu_report = run, run.journal.report
+            self._run, self.gpu_report = run, run.reporter.report
             try:
                 storage = self.run_config.storage_context
-                run.journal.keep_in(storage.storage_filesystem, storage.experiment_fs_path)
-                run.connect()
-                try:
-                    return self._attempt(run)
-                except RayGpuError as error:
-                    if not run.falls_back(error):
-                        raise
-                return self._attempt(run)
+                run.reporter.keep_in(storage.storage_filesystem, storage.experiment_fs_path)
+                return run.connect().attempt(self._attempt)
             finally:
                 del self._run
 
-    def _attempt(self, run: Run) -> Result:
+    def _attempt(self) -> Result:
         from raygpu.train._controller import cause_of  # it imports the hooks that __init__ has verified
 
-        gpus = run.gpus(self._wishes.gpus)
-        scaling = self.scaling_config = _scaling.scale(self._wishes, gpus, run)
-        self.backend_config = self._backend_for(scaling, fell_back=run.on_cpu)
+        session, cluster = self._run.session, self._run.cluster
+        gpus = session.gpus(self._wanted.gpus, self._wanted.accelerator_type)
+        scaling = self.scaling_config = _scaling.scale(self._wanted, gpus, session)
+        self.backend_config = self._backend_for(scaling, fell_back=session.on_cpu)
         self.train_run_context = replace(
             self.train_run_context, scaling_config=scaling, backend_config=self.backend_config
         )
-        if self._uses_nccl and run.pool.card_count():
-            _scaling.refuse_shared_ranks(scaling, len(run.pool.gpu_nodes))
-        run.admit(_scaling.request_for(scaling, scaling.min_workers), -(-scaling.max_workers // scaling.min_workers))
+        if self._uses_nccl and cluster.has_cards(one_card()):
+            _scaling.refuse_shared_ranks(scaling, len(cluster.pool.gpu_nodes))
+        least = _scaling.request_for(scaling, scaling.min_workers)
+        cluster.admit(least, math.ceil(scaling.max_workers / scaling.min_workers))
         count = " to ".join(map(str, sorted({scaling.min_workers, scaling.max_workers})))
-        remark = " (use_gpu turned on)" if gpus and not self._wishes.config.use_gpu else ""
-        run.announce(f"{count} Train worker{'s' * (count != '1')}", gpus, remark)
-        first = len(run.journal.report.attempts)
+        remark = " (use_gpu turned on)" if gpus and not self._wanted.config.use_gpu else ""
+        session.announce(f"{count} Train worker{'s' * (count != '1')}", gpus, least, remark)
         try:
             result = super().fit()
         except ray.train.ControllerError as error:
             if isinstance(cause := cause_of(error), RayGpuError):
                 raise cause.with_traceback(None) from None
             raise
-        unused = [f for each in run.journal.report.attempts[first:] if each.started for f in each.findings]
-        if unused and run.spec.if_unused == "error":
-            raise error_for(unused)
+        session.raise_error()
         return result
 
     @property
@@ -134,11 +128,13 @@ class GpuTrainer(ray.train.torch.TorchTrainer):
 
         run = self._run
         # First, so that the check comes before the callback that starts NCCL.
-        guard = _controller.Guard(run.terms, self.scaling_config, self._uses_nccl)
+        guard = _controller.Guard(run.session_elsewhere(), self.scaling_config, self._uses_nccl)
         arguments["callbacks"] = [shipped(guard), *arguments["callbacks"]]
-        arguments["scaling_policy"] = shipped(_controller.ScalingPolicy(arguments["scaling_policy"]))
+        arguments["scaling_policy"] = shipped(
+            _controller.ScalingPolicy(arguments["scaling_policy"], self.scaling_config)
+        )
         arguments["failure_policy"] = shipped(_controller.FailurePolicy(arguments["failure_policy"]))
-        with _Listener(functools.partial(run.journal.receive, run.mailbox)):
+        with _Listener(run.receive):
             return super()._initialize_and_run_controller(**arguments)  # type: ignore[misc]
 
 

@@ -10,8 +10,8 @@ from ray.air.execution._internal.actor_manager import RayActorManager
 from ray.air.execution.resources.placement_group import PlacementGroupAcquiredResources
 from ray.air.execution.resources.resource_manager import ResourceManager
 
-from raygpu._cluster.fit import Request
-from raygpu._cluster.placer import Placer
+from raygpu._core.capacity import Request
+from raygpu._placement.placer import Placer
 from raygpu.tune._resources import as_request
 
 
@@ -52,19 +52,20 @@ class Resources(ResourceManager):
 
 
 class Actors(RayActorManager):
-    """`last_word` hears of each actor that is going, and returns how long its cards should rest."""
+    """`going` hears of each actor that is about to be removed, with its group."""
 
-    def __init__(self, resources: Resources, last_word: Callable[[Any], float]) -> None:
+    def __init__(self, resources: Resources, going: Callable[..., None]) -> None:
         super().__init__(resources)
-        self._placer, self._last_word = resources.placer, last_word
+        self._going = going
 
-    def _cleanup_actor(self, tracked_actor: Any) -> None:
-        actor: Any
+    def actor_and_group(self, tracked_actor: Any) -> tuple[Any, Any]:
         acquired: Any
         actor, acquired = self._live_actors_to_ray_actors_resources[tracked_actor]
-        # A dead actor's node may be dead too, which Ray takes a while to notice. So its group serves no next trial.
-        if (rest_s := self._last_word(tracked_actor)) or self.is_actor_failed(tracked_actor):
-            self._placer.give_back(acquired.placement_group, rest_s=rest_s)
+        return actor, acquired.placement_group
+
+    def _cleanup_actor(self, tracked_actor: Any) -> None:
+        actor, group = self.actor_and_group(tracked_actor)
+        self._going(tracked_actor, group, died=self.is_actor_failed(tracked_actor))
         ray.kill(actor)  # Tune leaves this to the removal of the group, which may instead go to the next trial
         super()._cleanup_actor(tracked_actor)
 

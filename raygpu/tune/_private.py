@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from raygpu._cluster import hooks
+from raygpu._ray import hooks
 
 _CONTROLLER = "ray.tune.execution.tune_controller:TuneController"
 _MANAGER = "ray.air.execution._internal.actor_manager:RayActorManager"
@@ -16,6 +16,7 @@ STORAGE = "ray.train._internal.storage:get_fs_and_path"
 HOOKS = (
     CONTROLLER.hook,
     STORAGE,
+    "ray.train.v2.api.config:ScalingConfig._resources_per_worker_not_none",
     "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer.fit",
     *(f"{_CONTROLLER}.{name}" for name in _CONTROLLER_METHODS.split()),
     f"{_MANAGER}._cleanup_actor",
@@ -30,7 +31,12 @@ HOOKS = (
 )
 CONTROLLER_ATTRIBUTES = (
     "_actor_manager _class_cache _actor_to_trial _trial_to_actor _resetting_trials _staged_trials "
-    "_placeholder_resolvers _search_alg _callbacks _pending_trials_list _resources_to_pending_trials"
+    "_placeholder_resolvers _search_alg _callbacks _pending_trials_list _resources_to_pending_trials "
+    "_iteration _trials"
 ).split()
-MANAGER_ATTRIBUTES = ("_pending_actors_to_attrs", "_live_actors_to_ray_actors_resources")
+MANAGER_ATTRIBUTES = ("_pending_actors_to_attrs", "_live_actors_to_ray_actors_resources", "_resource_manager")
 TRIAL_ATTRIBUTES = ("_default_placement_group_factory", "_setup_default_resource")
+TUNER_ATTRIBUTES = ("_local_tuner", "_is_ray_client")
+FACTORY_ATTRIBUTES = ("_bound", "_args", "_kwargs")
+# These exist only in a trial's own process, or as an argument, so no hook can stand for them.
+UNVERIFIED = ("_iterations_since_restore", "_restored", "_last_training_result", "_tuner_internal")

@@ -10,15 +10,17 @@ from typing import Any
 from ray.tune import PlacementGroupFactory
 from ray.tune.execution.placement_groups import resource_dict_to_pg_factory
 
-from raygpu._cluster.fit import Request
-from raygpu._cluster.run import Run
-from raygpu._cluster.settings import Settings, accelerator_in, conflict, refuse_misspelt, with_accelerator
+from raygpu._core.capacity import Request, accelerator_in, with_accelerator
+from raygpu._driver.run import Run
+from raygpu._driver.settings import Settings, conflict, refuse_misspelt
+from raygpu._ray import hooks
+from raygpu.tune import _private
 
 _NO_GPU = "_raygpu_no_gpu"
 
 
 @dataclass(frozen=True)
-class TrialPlan:
+class TrialResources:
     factory: PlacementGroupFactory
     gpus: float
     """For each worker: the trial itself, or its learners."""
@@ -49,6 +51,7 @@ def refuse_rllib_fields(settings: Settings) -> None:
 
 
 def as_request(factory: Any) -> Request:
+    hooks.require_attributes(factory, _private.FACTORY_ATTRIBUTES)
     arguments = dict(factory._bound.arguments)
     bundles, strategy = arguments.pop("bundles"), arguments.pop("strategy")
     return Request(bundles, strategy, arguments.pop("bundle_label_selector", None) or (), arguments)
@@ -58,7 +61,7 @@ def head_gpus(factory: Any) -> float:
     return _bundles(factory)[0].get("GPU", 0)
 
 
-def plan(run: Run, trainable: Any, config: dict[str, Any], asked: Any) -> TrialPlan:
+def plan(run: Run, trainable: Any, config: dict[str, Any], asked: Any) -> TrialResources:
     """`asked` is what the trial would get from plain Tune."""
     bundles = _bundles(asked)
     for bundle in bundles:
@@ -71,10 +74,10 @@ def plan(run: Run, trainable: Any, config: dict[str, Any], asked: Any) -> TrialP
     first, said_as = bundles[holders[0]], f"the trainable asks for {bundles[0] if len(bundles) == 1 else bundles}"
     their_gpus = _said_gpus(asked, first)
     setting = settings.settle("gpus_per_worker", their_gpus, said_as if their_gpus else "the trainable asks for 0 GPUs")
-    gpus = run.gpus(setting)
     their_cpus = bundles[0].get("CPU")
     cpus = settings.settle("cpus_per_worker", None if their_cpus == 1 else their_cpus, said_as)
     model = settings.settle("accelerator_type", accelerator_in(first), said_as)
+    gpus = run.session.gpus(setting, model)
     for index in holders:
         amount = bundles[index]["GPU"] if gpus and gpus == their_gpus else gpus
         bundles[index] = {**with_accelerator(bundles[index], model if gpus else None), "GPU": amount}
@@ -82,10 +85,10 @@ def plan(run: Run, trainable: Any, config: dict[str, Any], asked: Any) -> TrialP
         bundles[0]["CPU"] = cpus
     if not any(amount for bundle in bundles for amount in bundle.values()):
         bundles[0]["CPU"] = 1
-    return TrialPlan(_like(asked, bundles), gpus, by_default=setting is None and bool(gpus))
+    return TrialResources(_like(asked, bundles), gpus, by_default=setting is None and bool(gpus))
 
 
-def _plan_algorithm(run: Run, trainable: Any, config: dict[str, Any], asked: PlacementGroupFactory) -> TrialPlan:
+def _plan_algorithm(run: Run, trainable: Any, config: dict[str, Any], asked: PlacementGroupFactory) -> TrialResources:
     from raygpu.rllib import _config
 
     # `with_resources` replaces an algorithm's request and leaves its config alone, so it is read as a setting.
@@ -98,7 +101,7 @@ def _plan_algorithm(run: Run, trainable: Any, config: dict[str, Any], asked: Pla
     if not isinstance(needed, PlacementGroupFactory):
         needed = resource_dict_to_pg_factory(needed)
     bundles = _bundles(needed)
-    if wrapped and len(given) > 1 and not run.on_cpu:
+    if wrapped and len(given) > 1 and not run.session.on_cpu:
         if as_request(asked).gpus < as_request(needed).gpus:
             raise conflict(
                 f"with_resources reserves {given}, and the algorithm needs {bundles}.",
@@ -110,7 +113,7 @@ def _plan_algorithm(run: Run, trainable: Any, config: dict[str, Any], asked: Pla
         bundles[0] |= extras
     if chosen.accelerator_type:
         bundles = [with_accelerator(each, chosen.accelerator_type) if each.get("GPU") else each for each in bundles]
-    return TrialPlan(_like(needed, bundles), chosen.gpus, config=chosen.changes)
+    return TrialResources(_like(needed, bundles), chosen.gpus, config=chosen.changes)
 
 
 def _asks(cls: type) -> Any:

@@ -7,10 +7,10 @@ from typing import Any
 
 from ray.tune.trainable import FunctionTrainable
 
-from raygpu._check import worker
-from raygpu._check.reuse import Leftovers
-from raygpu._check.usage import EARLY_REPORTS
-from raygpu._cluster.shipping import named_like, shipped
+from raygpu._ray.shipping import named_like, shipped
+from raygpu._worker import check as worker
+from raygpu._worker.reuse import Leftovers
+from raygpu._worker.usage import EARLY_REPORTS
 from raygpu.errors import RayGpuError
 from raygpu.tune._resources import is_algorithm
 
@@ -22,7 +22,7 @@ def checked(trainable: Any) -> Any:
     """A subclass that starts the user's code only after a passed check.
 
     After a failed one the actor stays quiet, since Ray would print a traceback for an exception. The driver has the
-    outcome by then, and ends the actor. The class is pickled by value, and reaches raygpu through `shipped` alone.
+    verdict by then, and ends the actor. The class is pickled by value, and reaches raygpu through `shipped` alone.
     """
     check, finish, check_failed = shipped(worker.check), shipped(worker.end_trial), shipped(worker.CheckFailed)
     raygpu_error, give_up = shipped(RayGpuError), shipped(worker.give_up)
@@ -45,10 +45,10 @@ def checked(trainable: Any) -> Any:
         return progress(trial) > 0 or getattr(trial, "_last_training_result", None) is not None
 
     class Checked(base):  # type: ignore[misc]
-        def __init__(self, *args: Any, raygpu_order: Any, raygpu_prepare: Any = (), **kwargs: Any) -> None:
-            self._raygpu_order, self._raygpu_started = raygpu_order, False
+        def __init__(self, *args: Any, raygpu_plan: Any, raygpu_prepare: Any = (), **kwargs: Any) -> None:
+            self._raygpu_plan, self._raygpu_started = raygpu_plan, False
             self._raygpu_leftovers = leftovers(keeps_state=not is_function)
-            if check(raygpu_order, functools.partial(progress, self)):
+            if check(raygpu_plan, functools.partial(progress, self)):
                 return
             for prepare in raygpu_prepare:
                 prepare()
@@ -57,7 +57,7 @@ def checked(trainable: Any) -> Any:
             except check_failed:  # in a learner or env runner
                 return
             except raygpu_error as error:
-                give_up(raygpu_order, error)
+                give_up(raygpu_plan, error)
                 return
             self._raygpu_started = True
 
@@ -65,6 +65,7 @@ def checked(trainable: Any) -> Any:
             return verdicts()
 
         def reset(self, *args: Any, **kwargs: Any) -> Any:
+            """Returns FRESH_PROCESS, or Ray's answer with the new check's verdicts in place of True."""
             finish(conclusive=has_reported(self))
             self._iterations_since_restore = 0
             # A function holds its tensors until the reset ends its thread. A class's reset runs the user's code.
@@ -74,8 +75,8 @@ def checked(trainable: Any) -> Any:
             if self._raygpu_leftovers.are_too_large():
                 self.stop()
                 return fresh_process
-            failed = check(self._raygpu_order, functools.partial(progress, self))
-            return True if failed or is_function else super().reset(*args, **kwargs)
+            failed = check(self._raygpu_plan, functools.partial(progress, self))
+            return (failed or is_function or super().reset(*args, **kwargs)) and (verdicts() or True)
 
         def stop(self) -> None:
             finish(conclusive=has_reported(self))

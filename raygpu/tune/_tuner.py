@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, cast, overl
 
 import ray.tune
 
-from raygpu._cluster import hooks, settings
-from raygpu._cluster.journal import stored_spec
-from raygpu._cluster.run import Run
-from raygpu._cluster.settings import Settings
+from raygpu._driver.context import driver
+from raygpu._driver.reporter import stored_spec
+from raygpu._driver.run import Run
+from raygpu._driver.settings import Settings
+from raygpu._ray import hooks
 from raygpu.report import GpuReport
 from raygpu.spec import Resources
 from raygpu.tune import _private, _resources
@@ -28,7 +29,7 @@ _T = TypeVar("_T")
 
 
 def _settings(resources: Resources) -> Settings:
-    return Settings(resources, {"gpus_per_worker": 0} if settings.flags.in_trial else None)
+    return Settings(resources, {"gpus_per_worker": 0} if driver.flags.in_trial else None)
 
 
 def _not_about_idle_gpus(record: logging.LogRecord) -> bool:
@@ -40,14 +41,14 @@ def _guarding(run: Run) -> Iterator[None]:
     """Inside, a sweep that Tune starts on this thread is checked and pinned."""
     from raygpu.tune._controller import Controller  # it imports the hooks, which must be verified first
 
-    logger = logging.getLogger("ray.tune.tune")
+    logger, own_filter = logging.getLogger("ray.tune.tune"), functools.partial(_not_about_idle_gpus)
     with run, _private.CONTROLLER.using(functools.partial(Controller, run)):
         run.connect()
-        logger.addFilter(_not_about_idle_gpus)  # Tune says so before the trials' resources are set
+        logger.addFilter(own_filter)  # Tune says so before the trials' resources are set
         try:
             yield
         finally:
-            logger.removeFilter(_not_about_idle_gpus)
+            logger.removeFilter(own_filter)
 
 
 class Tuner(ray.tune.Tuner):
@@ -78,6 +79,7 @@ class Tuner(ray.tune.Tuner):
         super().__init__(
             trainable, param_space=param_space, tune_config=tune_config, run_config=run_config, **tuner_arguments
         )
+        hooks.require_attributes(self, _private.TUNER_ATTRIBUTES)
 
     @classmethod
     def restore(cls, path: str, trainable: Any, *args: Any, resources: Resources = None, **kwargs: Any) -> Tuner:
@@ -91,9 +93,9 @@ class Tuner(ray.tune.Tuner):
     def fit(self) -> ResultGrid:
         """Run the sweep, as `Tuner.fit` does."""
         run = Run(self._settings)
-        self.gpu_report = run.journal.report
+        self.gpu_report = run.reporter.report
         if not self._is_ray_client:
-            run.journal.keep_in(*_folder(self._local_tuner))
+            run.reporter.keep_in(*_folder(self._local_tuner))
         with _guarding(run):
             return super().fit()
 

@@ -1,0 +1,1 @@
+"""What a run decides, and its record. Nothing here imports Ray."""

@@ -1,0 +1,217 @@
+"""Whether a request can ever fit a set of nodes. Pure arithmetic, per node and per card.
+
+For equal bundles the answer is exact. For mixed ones it errs only towards "fits", and the wait is then reported.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from raygpu._core.limits import Limit
+from raygpu.errors import listed
+
+Bundle = Mapping[str, float]
+Selector = Mapping[str, str]
+
+ACCELERATOR = "accelerator_type:"
+_ACCELERATOR_AMOUNT = 0.001  # what Ray itself asks for
+_UNIT = 10_000  # Ray's own fixed point
+_PLENTY = 10**9
+
+
+@dataclass(frozen=True)
+class Node:
+    """`resources["GPU"]` counts only the cards that the run may use."""
+
+    id: str
+    name: str
+    resources: Bundle
+    labels: Selector = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """A placement group that is yet to be made. `options` are further arguments for Ray."""
+
+    bundles: Sequence[Bundle]
+    strategy: str = "PACK"
+    selectors: Sequence[Selector] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    limits: tuple[Limit, ...] = ()
+    """Allow-lists that hold for this request alone."""
+
+    @cached_property
+    def _key(self) -> str:
+        parts = [sorted(each.items()) for each in (*self.bundles, *self.selectors)]
+        return repr((parts, self.strategy, self.options, self.limits))
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Request) and self._key == other._key
+
+    @cached_property
+    def accelerator_type(self) -> str | None:
+        return next(filter(None, map(accelerator_in, self.bundles)), None)
+
+    @cached_property
+    def gpus(self) -> float:
+        return total(self.bundles).get("GPU", 0)
+
+    def selector(self, index: int) -> Selector:
+        return self.selectors[index] if index < len(self.selectors) else {}
+
+    def __str__(self) -> str:
+        return " and ".join(f"{count} x ({text})" for text, count in Counter(map(bundle_text, self.bundles)).items())
+
+
+def one_card(accelerator_type: str | None = None) -> Request:
+    return Request([with_accelerator({"GPU": 1}, accelerator_type)])
+
+
+def accelerator_in(bundle: Mapping[str, float]) -> str | None:
+    return next((name.removeprefix(ACCELERATOR) for name in bundle if name.startswith(ACCELERATOR)), None)
+
+
+def with_accelerator(bundle: Mapping[str, float], accelerator_type: str | None) -> dict[str, float]:
+    """The bundle, asking for this model of card and no other."""
+    if accelerator_type == accelerator_in(bundle):
+        return dict(bundle)
+    rest = {name: amount for name, amount in bundle.items() if not name.startswith(ACCELERATOR)}
+    return {**rest, f"{ACCELERATOR}{accelerator_type}": _ACCELERATOR_AMOUNT} if accelerator_type else rest
+
+
+def units(amount: float) -> int:
+    """Ray cuts off what is below its fixed point, so six shares of 1/6 fit a card."""
+    return math.floor(round(amount * _UNIT, 6))
+
+
+def per_card(share: float) -> int:
+    """How many shares of this size one card holds."""
+    return _UNIT // max(units(share), 1)
+
+
+def share_for(count: int) -> float:
+    """The largest share of which a card holds `count`."""
+    return (_UNIT // min(count, _UNIT)) / _UNIT
+
+
+def total(bundles: Iterable[Bundle]) -> dict[str, float]:
+    sums: Counter[str] = Counter()
+    for bundle in bundles:
+        for name, amount in bundle.items():
+            sums[name] += units(amount)
+    return {name: amount / _UNIT for name, amount in sums.items() if amount}
+
+
+def bundle_text(bundle: Bundle, names: Iterable[str] | None = None) -> str:
+    """For example "1 GPU, 2 CPU"."""
+    ordered = sorted(bundle if names is None else names, key=lambda name: (name != "GPU", name != "CPU", name))
+    parts = [n if n.startswith(ACCELERATOR) and n in bundle else f"{bundle.get(n, 0):g} {n}" for n in ordered]
+    return ", ".join(parts)
+
+
+def matches(selector: Selector, labels: Selector) -> bool:
+    """Ray's label selectors: "a", "!a", "in(a,b)" and "!in(a,b)"."""
+    for key, rule in selector.items():
+        positive = rule.removeprefix("!")
+        several = re.fullmatch(r"in\((.*)\)", positive, re.IGNORECASE)
+        values = [value.strip() for value in several[1].split(",")] if several else [positive]
+        if (labels.get(key) in values) == rule.startswith("!"):
+            return False
+    return True
+
+
+def slots_on(node: Node, bundle: Bundle) -> int:
+    """How many of a bundle a node holds. A share cannot span cards."""
+    counts = [_PLENTY]
+    for name, amount in bundle.items():
+        have = node.resources.get(name, 0)
+        if name == "GPU" and 0 < amount < 1:
+            counts.append(int(have) * per_card(amount))
+        elif amount:
+            counts.append(units(have) // max(units(amount), 1))
+    return min(counts)
+
+
+def slots(nodes: Sequence[Node], bundle: Bundle, selector: Selector | None = None, strategy: str = "PACK") -> int:
+    """How many of a bundle one placement group can have."""
+    counts = [slots_on(node, bundle) for node in nodes if not selector or matches(selector, node.labels)]
+    if strategy == "STRICT_PACK":
+        return max(counts, default=0)
+    return sum(map(bool, counts)) if strategy == "STRICT_SPREAD" else sum(counts)
+
+
+@dataclass(frozen=True)
+class Misfit:
+    found: str
+    fix: str
+
+
+def misfit(request: Request, nodes: Sequence[Node]) -> Misfit | None:
+    """Why a request cannot fit, and what would; None if it can."""
+    if request.strategy == "STRICT_PACK" and len(nodes) > 1:
+        if all(misfit(request, [node]) for node in nodes):
+            return _explain(request, nodes, "ask for less, or use a strategy that may span nodes (PACK).")
+        return None
+    kinds: Counter[tuple[Any, Any]] = Counter()
+    for index, bundle in enumerate(request.bundles):
+        kinds[tuple(sorted(bundle.items())), tuple(sorted(request.selector(index).items()))] += 1
+    for (items, rules), count in kinds.items():
+        bundle, selector = dict(items), dict(rules)
+        room = slots(nodes, bundle, selector, request.strategy)
+        if not room:
+            return _explain(request, nodes, _smaller(bundle, selector, nodes))
+        if room < count:
+            return _explain(request, nodes, _fewer(bundle, room, count, nodes))
+    have = total(node.resources for node in nodes) if len(kinds) > 1 else None
+    if have is not None:
+        shares = [bundle.get("GPU", 0) for bundle in request.bundles]
+        own_cards = sum(max(share, 1) for share in shares if share > 0.5)
+        if own_cards > have.get("GPU", 0) or any(
+            units(n) > units(have.get(r, 0)) for r, n in total(request.bundles).items()
+        ):
+            return _explain(request, nodes, "ask for fewer workers or env runners, or for smaller shares.")
+        if request.strategy == "STRICT_SPREAD" and len(request.bundles) > len(nodes):
+            return _explain(request, nodes, "use SPREAD, which does not need a node for each bundle.")
+    return None
+
+
+def _smaller(bundle: Bundle, selector: Selector, nodes: Sequence[Node]) -> str:
+    nodes = [node for node in nodes if matches(selector, node.labels)]
+    if not nodes:
+        return f"no node matches the label selector {dict(selector)}; change it."
+    for name, amount in bundle.items():
+        most = max(node.resources.get(name, 0) for node in nodes)
+        if most >= amount:
+            continue
+        if name.startswith(ACCELERATOR):
+            models = sorted(
+                {n.partition(":")[2] for node in nodes for n in node.resources if n.startswith(ACCELERATOR)}
+            )
+            return f"set accelerator_type to one of {listed(models)}." if models else "leave accelerator_type out."
+        if name in ("GPU", "CPU") and most:
+            return f"a worker cannot span nodes: {name.lower()}s_per_worker={most:g} would fit."
+        return f"no node has {amount:g} {name}; add one that does, or ask for less."
+    return "no single node has all of these; ask for less."
+
+
+def _fewer(bundle: Bundle, room: int, count: int, nodes: Sequence[Node]) -> str:
+    fix = f"num_workers={room} would fit"
+    if "CPU" in bundle and slots(nodes, {name: n for name, n in bundle.items() if name != "CPU"}) >= count:
+        return f"{fix}. The CPUs run out first: ask for fewer, or start Ray with more (num_cpus)."
+    return f"{fix}."
+
+
+def _explain(request: Request, nodes: Sequence[Node], fix: str) -> Misfit:
+    names = total(request.bundles)
+    present = [f"{node.name} has {bundle_text(node.resources, names)}" for node in nodes]
+    how = f", placed by {request.strategy}" if request.strategy.startswith("STRICT") else ""
+    return Misfit(f"needed: {request}{how}. Present: {listed(present, 4, '; ')}.", fix)

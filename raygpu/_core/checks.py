@@ -1,0 +1,82 @@
+"""The checks that are under way or await a verdict, and which of them have hung or crashed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from raygpu._core.events import Check, fault_at
+from raygpu._devices.nvml import HANG_FIX
+from raygpu.errors import Finding
+
+_SLACK_S = 5.0  # for a worker's own watchdog to end it
+
+
+def hung(timeout_s: float) -> Finding:
+    found = f"a CUDA call did not return within {timeout_s:g} s; its process was ended."
+    return Finding("check-timeout", found, HANG_FIX)
+
+
+def crashed(how: str) -> Finding:
+    fix = "look for Xid and out-of-memory messages in `dmesg`, and run `raygpu doctor` on that node."
+    return Finding("cuda-error", f"the process that was checking CUDA {how}", fix)
+
+
+class Checks:
+    """Each is kept by its plan's key, with the time at which it was last heard of. `now` is that same clock."""
+
+    def __init__(self, timeout_s: float, now: Callable[[], float]) -> None:
+        self._timeout_s, self._now = timeout_s, now
+        self._open: dict[str, dict[tuple[str, int], tuple[float, Check]]] = {}
+        self._taken: set[tuple[int, float]] = set()
+
+    def add(self, check: Check, arrived: float) -> bool:
+        """False for a check that is over: a verdict can come both by the mailbox and straight from its worker."""
+        known = self._open.get(check.key, {})
+        last = known.get((check.role, check.pid), (0, None))[1]
+        is_behind = last and last.start == check.start and last.state == "done"
+        if is_behind or (check.pid, check.start) in self._taken:
+            return False
+        for (role, pid), (then, earlier) in known.items():
+            if role == check.role and pid != check.pid and earlier.state == "calling":  # Ray has restarted it
+                known[role, pid] = then, self._cut_short(earlier, arrived - then)
+        self._open[check.key] = {**known, (check.role, check.pid): (arrived, check)}
+        return True
+
+    def forget_unfinished(self) -> None:
+        """After messages were lost, a call that seems to go on may well have ended."""
+        for key, known in self._open.items():
+            self._open[key] = {sender: each for sender, each in known.items() if each[1].state == "done"}
+
+    def take(self, key: str, *, ended: bool) -> list[Check]:
+        """Those that are over. With `ended` their workers are up or dead, so one that is in a CUDA call died there."""
+        done, known = [], self._open.pop(key, {})
+        for sender, (arrived, check) in known.items():
+            if check.state == "calling" and (ended or self._is_overdue(arrived)):
+                check = self._cut_short(check, self._now() - arrived)
+            if check.state == "done":
+                self._taken.add((check.pid, check.start))
+                done.append(check)
+            elif not ended:
+                self._open.setdefault(key, {})[sender] = arrived, check
+        return sorted(done, key=lambda each: (len(each.role), each.role))
+
+    def has_verdict(self, key: str) -> bool:
+        return any(check.state == "done" for _, check in self._open.get(key, {}).values())
+
+    def has_failed(self, key: str, *, ended: bool = False) -> bool:
+        checks = [check for _, check in self._open.get(key, {}).values()]
+        return self.is_stuck(key) or any(check.faults or (ended and check.state == "calling") for check in checks)
+
+    def is_stuck(self, key: str) -> bool:
+        """Whether a worker has outlasted its own watchdog, as one does that is stuck inside the driver."""
+        return any(c.state == "calling" and self._is_overdue(then) for then, c in self._open.get(key, {}).values())
+
+    def _is_overdue(self, since: float) -> bool:
+        return self._now() - since > self._timeout_s + _SLACK_S
+
+    def _cut_short(self, check: Check, silent_s: float) -> Check:
+        finding = hung(self._timeout_s) if silent_s >= self._timeout_s else crashed("died in a CUDA call.")
+        sure = len(check.devices) == 1 and not check.sees_others
+        faults = (replace(fault_at(finding, check.node, check.devices), sure=sure),)
+        return replace(check, state="done", faults=faults, check_s=self._now() - check.start)

@@ -1,0 +1,153 @@
+"""The plain data that goes from workers to their session, and from the session to the record."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Protocol
+
+from raygpu._devices.nvml import Card
+from raygpu.errors import Finding
+
+FROM_WORKERS, FROM_SESSION = "workers", "session"
+"""The mailbox's topics."""
+
+
+class Mailbox(Protocol):
+    """Carries events between processes. It may lose some, and `losses` counts how often that has happened."""
+
+    losses: int
+
+    def post(self, topic: str, event: object, *, wait: bool = True) -> None: ...
+
+    def drain(self, topic: str) -> list[tuple[float, Any]]: ...
+
+
+@dataclass(frozen=True)
+class Device:
+    """A card that Ray assigned: Ray's id for it, CUDA's ordinal in the worker, and what NVML knows of it."""
+
+    ray_id: str
+    ordinal: int
+    card: Card
+
+
+@dataclass(frozen=True)
+class Fault:
+    finding: Finding
+    ray_ids: tuple[str, ...] = ()
+    """The cards that may be to blame."""
+    sure: bool = True
+    """False when CUDA saw other cards too, any of which may have been the cause."""
+
+
+def fault_at(finding: Finding, host: str, devices: Sequence[Device]) -> Fault:
+    """A finding, with the node and cards that it is about."""
+    if len(devices) == 1:
+        finding = replace(finding, device=devices[0].card.id, model=devices[0].card.name)
+    elif devices:
+        finding = replace(finding, device=",".join(str(each.card.id) for each in devices))
+    return Fault(replace(finding, node=host), tuple(each.ray_id for each in devices))
+
+
+@dataclass(frozen=True)
+class Check:
+    """How far a worker's check has come. One that is left at "calling" hung or crashed."""
+
+    key: str
+    role: str
+    node: str
+    node_id: str
+    pid: int
+    state: Literal["calling", "waiting", "done"]
+    start: float
+    share: float = 1
+    devices: tuple[Device, ...] = ()
+    sees_others: bool = False
+    faults: tuple[Fault, ...] = ()
+    note: str = ""
+    check_s: float | None = None
+    torch: str | None = None
+    driver: str | None = None
+    in_driver: bool = False
+    """CUDA failed in the user's own process, where that is final and no fresh process can take over."""
+
+
+@dataclass(frozen=True)
+class Use:
+    """What a worker has done with one card since its check."""
+
+    used: Literal["yes", "no", "unknown"]
+    peak: int | None = None
+
+
+@dataclass(frozen=True)
+class Usage:
+    key: str
+    role: str
+    cards: tuple[Use, ...]
+    final: bool
+    conclusive: bool = True
+    """False when the work was cut short, so that an untouched card proves nothing."""
+
+
+@dataclass(frozen=True)
+class VariableSet:
+    """The user's code has set an environment variable to no effect."""
+
+    key: str
+    role: str
+    name: str
+    value: str | None
+
+
+@dataclass(frozen=True)
+class InnerTrainer:
+    """A trial has begun to wait for a trainer that needs these bundles or, with none, has stopped waiting."""
+
+    key: str
+    bundles: tuple[dict[str, float], ...] = ()
+
+
+WorkerEvent = Check | Usage | VariableSet | InnerTrainer
+
+
+@dataclass(frozen=True)
+class Judged:
+    """A check is over, and its worker either starts or does not."""
+
+    check: Check
+    worker: str
+    retries: int
+    started: bool
+
+
+@dataclass(frozen=True)
+class Measured:
+    key: str
+    role: str
+    cards: tuple[Use, ...]
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class Ended:
+    key: str
+    role: str
+    time: float
+
+
+@dataclass(frozen=True)
+class Said:
+    text: str
+    is_plan: bool = False
+
+
+@dataclass(frozen=True)
+class Warned:
+    findings: tuple[Finding, ...]
+    note: str = ""
+
+
+SessionEvent = Judged | Measured | Ended | Said | Warned
+Emit = Callable[[SessionEvent], None]

@@ -1,0 +1,59 @@
+"""What a session tells its workers to check and to keep to, and each attempt to start them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from raygpu._core.capacity import Request, one_card
+from raygpu._core.events import Mailbox
+from raygpu._core.limits import Limit
+
+
+@dataclass(frozen=True)
+class CheckSettings:
+    """What a card must offer, and how long to wait for it. Sizes are in bytes."""
+
+    memory: int | None = None
+    cap: int | None = None
+    memory_wait_s: float = 0
+    timeout_s: float = 120
+
+
+@dataclass(frozen=True)
+class Plan:
+    """With no GPUs, the worker is to hide the cards. Workers that start together share a key, and differ in role."""
+
+    gpus: float
+    mode: Literal["worker", "subprocess", "off"] = "worker"
+    limits: tuple[Limit, ...] = ()
+    settings: CheckSettings = CheckSettings()
+    isolate: bool = False
+    """Try each card in a child first: when CUDA fails to start, it does not say which card is to blame."""
+    watch_use: bool = False
+    mailbox: Mailbox | None = None
+    """None in a process that raygpu did not start."""
+    key: str = ""
+    role: str = ""
+    by_default: bool = False
+    """Nobody asked for these GPUs: they are raygpu's default."""
+    sees_own_cards_only: bool = False
+    """Ray shows this worker its own cards only, and it takes the first. Ranks of a group see each other's too."""
+
+
+@dataclass(eq=False)
+class Launch:
+    """One attempt to start workers that stand or fall together."""
+
+    plan: Plan
+    request: Request = field(default_factory=one_card)
+    """The least that has to fit for a retry to make sense."""
+    unit: Hashable = None
+    """What has the budget of retries: a trial, a Train run or an RLlib role."""
+    name: str = ""
+    group: Any = None
+    placed_as: Request | None = None
+    """What the group was acquired for, if the session acquired it."""
+    failed: bool = False
+    pause_s: float = 0

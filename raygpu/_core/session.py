@@ -1,0 +1,368 @@
+"""One run's session: it admits, places, plans, judges and retries, and falls back to the CPU.
+
+Adapters turn Ray's hooks into calls on it. It lives where the workers are started: the driver, or Train's controller.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import uuid
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from raygpu._core.capacity import Request, one_card
+from raygpu._core.checks import Checks
+from raygpu._core.events import (
+    FROM_SESSION,
+    FROM_WORKERS,
+    Check,
+    Emit,
+    InnerTrainer,
+    Judged,
+    Mailbox,
+    Said,
+    Usage,
+    VariableSet,
+    Warned,
+    WorkerEvent,
+)
+from raygpu._core.plan import CheckSettings, Launch, Plan
+from raygpu._core.policy import Decision, Policy, exonerated
+from raygpu._core.ports import Clock, Cluster, Group
+from raygpu._core.running import Running
+from raygpu._core.waiting import Waiting
+from raygpu.errors import Finding, RayGpuError, Scope, error_for, listed
+from raygpu.spec import GpuSpec
+
+_T = TypeVar("_T")
+
+_NOT_STARTED = "Your function was not started. `raygpu doctor` checks every card."
+_POLL_S = 0.02
+_GRACE_S = 3.0  # for a group's other workers to finish their checks, when one has died
+_SPARE_WAIT_S = 15.0
+
+
+class Session:
+    def __init__(
+        self, spec: GpuSpec, cluster: Cluster, mailbox: Mailbox, emit: Emit, clock: Clock | None = None
+    ) -> None:
+        self.spec, self.cluster, self._mailbox, self._emit = spec, cluster, mailbox, emit
+        self._clock = clock or Clock()
+        self._policy = Policy(spec.max_retries, exhaustive=spec.fallback == "cpu")
+        self._checks = Checks(spec.check_timeout_s, self._clock.time)
+        self._waiting = Waiting(spec.wait_timeout_s, cluster, emit, self._clock)
+        self.running = Running(spec.if_unused, emit, self._clock.time)
+        self.on_cpu = False
+        """Whether the run has fallen back."""
+        self.error: RayGpuError | None = None
+        """What is about to end the run, and was found where it could not be raised."""
+        self.how_to_resume = _NOT_STARTED
+        """An error's last line, once a worker has started."""
+        self._launches: dict[str, Launch] = {}
+        self._inner_trainers: dict[str, Request] = {}
+        self._may_deadlock = False
+        self._shares: dict[str | None, float] = {}
+        self._asked: Request | None = None
+        self._not_before = 0.0
+        self._losses = mailbox.losses
+        self._has_started = False
+
+    # What a unit gets.
+
+    def gpus(self, setting: float | str | None, accelerator_type: str | None) -> float:
+        """What a worker gets, given the settled `gpus_per_worker`."""
+        if self.on_cpu:
+            return 0
+        if not isinstance(setting, str):
+            return 1 if setting is None else setting
+        if accelerator_type not in self._shares:  # only once, since it may have to wait for a node
+            self._shares[accelerator_type] = self.cluster.share(self._with_a_card(one_card(accelerator_type)))
+        return self._shares[accelerator_type]
+
+    def fill(self, one: Request) -> int:
+        """How many workers `num_workers="all"` comes to. At least one, so that a misfit gets explained."""
+        if not one.gpus:
+            return 1
+        self.cluster.claim_all(self._with_a_card(one))
+        return max(self.cluster.room_for(one), 1)
+
+    def _with_a_card(self, request: Request) -> Request:
+        """Shares and counts are worked out from the cards, so a cluster that has none has to grow first."""
+        if self.cluster.must_grow_for(request):
+            self.cluster.placer.give_back(self.acquire(request))
+        return request
+
+    def announce(self, who: str, gpus: float, request: Request | None, remark: str = "") -> None:
+        """Log the plan, in one line."""
+        where = "on the CPU"
+        if gpus and request:
+            where = f"with {gpus:g} GPU{'s' * (gpus > 1)} each, on {self.cluster.description(request)}"
+        elif not (remark or self.on_cpu) and self.spec.device_ids:
+            remark = ", as was chosen, so device_ids does not apply"
+        self._emit(Said(f"{who} {where}{remark}.", is_plan=True))
+
+    def say(self, text: str) -> None:
+        self._emit(Said(text))
+
+    # Errors, and the CPU fallback.
+
+    def attempt(self, run: Callable[[], _T]) -> _T:
+        """Call `run`, and once more if its error makes the session fall back to the CPU."""
+        with self.deferring():
+            return run()
+        self.raise_or_fall_back()
+        return run()
+
+    @contextlib.contextmanager
+    def deferring(self) -> Iterator[None]:
+        """For a hook in which Ray would wrap or retry an error. It is kept in `error`."""
+        try:
+            yield
+        except RayGpuError as error:
+            self.error = self.error or error
+
+    def raise_error(self) -> None:
+        error, self.error = self.error, None
+        if error:
+            raise error
+
+    def raise_or_fall_back(self) -> bool:
+        """Raise the error that was kept, unless it calls for the CPU. Then every unit has to be planned again."""
+        if self.error and self.error.no_usable_gpu and self.spec.fallback == "cpu" and not self.on_cpu:
+            self.on_cpu, findings, self.error = True, self.error.findings, None
+            self._emit(Warned(findings, 'The run goes on with the CPU, as fallback="cpu" allows.'))
+            return True
+        self.raise_error()
+        return False
+
+    # Placement.
+
+    def acquire(self, request: Request, patience_s: float = math.inf) -> Group:
+        """Wait for a group on usable cards. If patience runs out, the request stays open and None is returned."""
+        placer, deadline = self.cluster.placer, self._clock.monotonic() + patience_s
+        if request != self._asked:
+            self._withdraw()
+            placer.ask(request)
+            self._asked = request
+        while self.keep_waiting():
+            if self._clock.monotonic() > deadline:
+                return None
+        self._asked = None
+        return placer.take(request)
+
+    def keep_waiting(self, workers: int | None = None, poll_s: float = _POLL_S) -> bool:
+        """One step of a wait: whether a retry's pause, or the open request, keeps workers from starting yet.
+
+        With `workers`, an open request for another number of them does not count.
+        """
+        placer, asked = self.cluster.placer, self._asked
+        placer.poll()
+        is_unmet = asked is not None and workers in (None, len(asked.bundles)) and not placer.is_ready(asked)
+        if asked is not None:
+            self._waiting.update(asked if is_unmet and asked in placer.unmet() else None)
+        if is_unmet or self._clock.monotonic() < self._not_before:
+            self._clock.sleep(poll_s)
+            return True
+        return False
+
+    def wait_for_nodes(self, request: Request, poll_s: float) -> None:
+        """One step of a wait in which Ray asks for no group, as in an elastic run that is short of its minimum."""
+        self._waiting.update(request)
+        self._clock.sleep(poll_s)
+
+    def serve_queue(self) -> None:
+        """For a run that asks the placer itself, and starts what is ready. Call it often."""
+        placer = self.cluster.placer
+        placer.poll()
+        for request in (unmet := placer.unmet()):  # a card that is now avoided may have left no room for a large one
+            self.cluster.admit(request, 1)
+        self._waiting.update(unmet[0] if unmet and not placer.in_use else None)
+
+    def _withdraw(self) -> None:
+        if self._asked:
+            self.cluster.placer.withdraw(self._asked)
+        self._asked = None
+
+    # Starting workers.
+
+    def launch(
+        self, unit: Hashable, gpus: float, request: Request, place: Request | None = None, **plan: Any
+    ) -> Launch:
+        """A new plan, with a group if `place` is given. Further arguments are fields of the plan."""
+        spec, key = self.spec, uuid.uuid4().hex
+        group = self.acquire(place) if place else None
+        settings = CheckSettings(spec.gpu_memory, self.cluster.cap(request), spec.memory_wait_s, spec.check_timeout_s)
+        usual = Plan(
+            gpus,
+            spec.check,
+            self.cluster.limits,
+            settings,
+            isolate=self._policy.isolate,
+            watch_use=spec.if_unused != "ignore",
+            mailbox=self._mailbox,
+            key=key,
+        )
+        self._launches[key] = Launch(replace(usual, **plan), request, unit, group=group, placed_as=place)
+        return self._launches[key]
+
+    def start(
+        self, launch: Launch, start: Callable[[Launch], Sequence[Check] | None], *, in_group: bool = True
+    ) -> Launch:
+        """Call `start` with one launch after another, until the checks pass. Returns the launch that did.
+
+        `start` returns the verdicts that it has from the workers, or None if one of them died. A failed
+        launch's group is removed, which ends the workers `in_group`. With none, it keeps the next try off its card.
+        """
+        while True:
+            verdicts = start(launch)
+            if verdicts is None:
+                self._clock.sleep(_GRACE_S)
+            if self.passes(launch, verdicts or (), ended=verdicts is None):
+                return launch
+            self.release(launch, keep_group=not in_group)
+            while (in_group or launch.group is None) and self.keep_waiting():
+                pass
+            self._not_before = 0
+            own = {name: getattr(launch.plan, name) for name in ("role", "sees_own_cards_only", "mailbox", "watch_use")}
+            launch = self.launch(launch.unit, launch.plan.gpus, launch.request, launch.placed_as, **own)
+
+    def await_checks(self, launch: Launch, are_done: Callable[[], bool], *, until_a_fault: bool = False) -> None:
+        """`are_done` waits a moment for the workers' answers. One that is stuck in a CUDA call never gives any."""
+        is_over = self._checks.has_failed if until_a_fault else self._checks.is_stuck
+        while not are_done() and not is_over(launch.plan.key):
+            self.read()
+
+    def may_lack_verdict(self, launch: Launch) -> bool:
+        """Whether a worker that is up had better be asked for its verdict."""
+        if not self.has_news(launch):
+            self.read()
+        return bool(self._losses or (launch.plan.gpus and not self._checks.has_verdict(launch.plan.key)))
+
+    def has_news(self, launch: Launch) -> bool:
+        """Whether a worker has been checked again, as happens when Ray restarts it."""
+        return self._checks.has_verdict(launch.plan.key)
+
+    def has_failed(self, launch: Launch, *, ended: bool = False) -> bool:
+        """Whether `passes` would find a fault."""
+        return self._checks.has_failed(launch.plan.key, ended=ended)
+
+    def passes(self, launch: Launch, verdicts: Iterable[Check] = (), *, ended: bool = False) -> bool:
+        """Judge the checks that are over. False calls for a fresh process, and an error ends the run.
+
+        `verdicts` came straight from the workers. With `ended`, the workers are all up or dead.
+        """
+        self.read()
+        for each in verdicts:
+            self.accept(each)
+        self.raise_error()
+        checks = exonerated([self._named(each) for each in self._checks.take(launch.plan.key, ended=ended)])
+        if not checks:
+            return True
+        findings = list(dict.fromkeys(fault.finding for check in checks for fault in check.faults))
+        for check in checks:
+            self.running.add(Judged(check, self._label(check), self._policy.retries(launch.unit), started=not findings))
+        decision = self._policy.judge(launch.unit, checks, functools.partial(self.cluster.fits_without, launch.request))
+        if decision is None:
+            self._has_started = True
+            return True
+        launch.failed = True
+        self.cluster.avoid(decision.cards, decision.nodes, self._policy.causes)
+        if any(check.in_driver for check in checks):
+            raise error_for(findings, f"{_NOT_STARTED} Restart Python to try again.")
+        if not decision.retry:
+            nothing_works = not self._policy.any_worked and self._spare_cards_fail(launch.request, findings)
+            note = self.how_to_resume if self._has_started else _NOT_STARTED
+            raise error_for(list(dict.fromkeys(findings + self.cluster.causes)), note, no_usable_gpu=nothing_works)
+        self.say(_retry_text(findings, decision))
+        launch.pause_s, self._not_before = decision.delay_s, self._clock.monotonic() + decision.delay_s
+        return False
+
+    def _spare_cards_fail(self, request: Request, findings: Sequence[Finding]) -> bool:
+        """Cards may be left that are too few for the request, and untried. Only `fallback` needs to know of them."""
+        is_hardware = all(each.scope not in (Scope.REQUEST, Scope.PLACEMENT) for each in findings)
+        one = replace(one_card(request.accelerator_type), limits=request.limits)
+        while self.cluster.has_cards(one) and self.spec.fallback == "cpu" and is_hardware:
+            launch = self.launch(None, 1, one, mode="subprocess", mailbox=None, watch_use=False)
+            try:
+                launch.group = self.acquire(launch.request, _SPARE_WAIT_S)
+                if launch.group is None or not self.cluster.card_fails(launch.group, launch.plan):
+                    break
+            finally:
+                self._withdraw()
+                self.release(launch)
+        return not self.cluster.has_cards(one)
+
+    def release(self, launch: Launch, *, keep_group: bool = False) -> None:
+        """Its workers are over. Their group is removed, which ends them, unless it may be kept for the next trial."""
+        self.read()
+        key = launch.plan.key
+        self.running.end(key)
+        self._checks.take(key, ended=True)
+        self._launches.pop(key, None)
+        self._may_deadlock |= self._inner_trainers.pop(key, None) is not None
+        if launch.group is not None:
+            self.cluster.placer.give_back(launch.group, rest_s=launch.pause_s if keep_group else 0, reuse=keep_group)
+
+    def hand_error_back(self) -> None:
+        """For a session outside the driver, whose last error came too late to be raised."""
+        if self.error:
+            self._mailbox.post(FROM_SESSION, self.error)
+
+    def close(self, *, keep_groups: bool = False) -> None:
+        """`keep_groups` leaves those that are in use for Ray to remove."""
+        try:
+            if self._launches:
+                self.read()
+        finally:
+            self.cluster.placer.close(keep_lent=keep_groups)
+
+    # Events.
+
+    def read(self) -> None:
+        """Take in what the workers have posted. An error that this brings is kept in `error`."""
+        events = self._mailbox.drain(FROM_WORKERS)
+        if self._losses != self._mailbox.losses:
+            self._losses = self._mailbox.losses
+            self._checks.forget_unfinished()
+            self._inner_trainers.clear()
+        for arrived, event in events:
+            self.accept(event, arrived)
+        waiting = [(self._launches[key].group, request) for key, request in self._inner_trainers.items()]
+        if self._may_deadlock and waiting and all(group is not None for group, _ in waiting):
+            self._may_deadlock = False
+            with self.deferring():
+                self.cluster.refuse_deadlock(waiting)
+
+    def accept(self, event: WorkerEvent, arrived: float | None = None) -> None:
+        if event.key not in self._launches:
+            return
+        if isinstance(event, Usage):
+            if findings := self.running.used(event):
+                self.error = self.error or error_for(findings)
+        elif isinstance(event, VariableSet):
+            self.running.variable_set(event, self._label(event))
+        elif isinstance(event, InnerTrainer):
+            self._inner_trainers.pop(event.key, None)
+            self._may_deadlock = True
+            if event.bundles:
+                self._inner_trainers[event.key] = Request(event.bundles)
+        elif self._checks.add(event, arrived or self._clock.time()) and event.note:
+            self.say(f"{self._label(event)} on {event.node} {event.note}")
+
+    def _label(self, event: Check | VariableSet) -> str:
+        return ", ".join(filter(None, [self._launches[event.key].name, event.role]))
+
+    def _named(self, check: Check) -> Check:
+        worker = self._label(check)
+        faults = [replace(f, finding=replace(f.finding, worker=f.finding.worker or worker)) for f in check.faults]
+        return replace(check, faults=tuple(faults))
+
+
+def _retry_text(findings: Sequence[Finding], decision: Decision) -> str:
+    first, where = findings[0], listed([finding.place for finding in findings], 3)
+    avoided = "node" if decision.nodes else "card" if decision.cards else ""
+    avoiding = f", and avoiding the {avoided} from now on" if avoided else ""
+    return f"[{first.code}] {where}: {first.found.rstrip('.')}. Retrying in a fresh process{avoiding}."

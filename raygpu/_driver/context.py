@@ -1,0 +1,59 @@
+"""All that the runs of one driver process share."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from raygpu._devices.ids import Ids
+from raygpu._log import say
+
+if TYPE_CHECKING:
+    from raygpu._driver.run import Run
+
+
+@dataclass
+class Flags:
+    """The spec fields that `raygpu run` was given. They override the script's."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    in_trial: Callable[[], None] | None = None
+    """With --train-in-tune: what hands the flags on to the trainers inside a trial."""
+    in_gpu_trial: Callable[[], None] | None = None
+    """What guards an algorithm that is built inside a trial."""
+    on_claim: Callable[[Ids], None] | None = None
+    """With --device-ids idle: what hears of the cards that a run has claimed on the script's machine."""
+    installed: bool = False
+    inherited: dict[str, str | None] = field(default_factory=dict)
+    """The mask and the order as they were, before --device-ids narrowed them for the script."""
+    _told: set[str] = field(default_factory=set)
+
+    def overrode(self, name: str, said_as: str) -> None:
+        cause = (
+            f"{flag_for(name)} {self.values[name]}"
+            if not self.in_trial or name.endswith("device_ids")
+            else "--train-in-tune"
+        )
+        text = f"{cause} overrides the script, where {said_as}."
+        if text not in self._told:
+            self._told.add(text)
+            say(text)
+
+
+def flag_for(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+@dataclass
+class DriverContext:
+    flags: Flags = field(default_factory=Flags)
+    has_run: bool = False
+    lasting_runs: dict[Run, weakref.ref[object]] = field(default_factory=dict)
+    """The runs that outlive their call, each with the algorithm that owns it."""
+    starting_ray: threading.RLock = field(default_factory=threading.RLock)
+
+
+driver = DriverContext()

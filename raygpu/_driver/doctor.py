@@ -1,0 +1,117 @@
+"""The doctor's look at a cluster: on each node, a real worker checks the cards that Ray has free."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import ray
+
+from raygpu._core.limits import Pin, allows
+from raygpu._devices.machine import Machine
+from raygpu._devices.nvml import Card, Inventory
+from raygpu._placement import allow_list, steering
+from raygpu._placement.inventory import NodeCards, survey
+from raygpu._ray import hooks, private
+from raygpu._ray.shipping import call_on
+from raygpu._worker import diagnosis, doctor
+from raygpu._worker.doctor import NodeHealth, Progress
+from raygpu._worker.probe import Build
+from raygpu.errors import Finding, RayGpuError, listed
+
+_START_S = 120.0  # for a worker to start and import torch
+
+
+def of_cluster(
+    pin: Pin | None, timeout_s: float, progress: Progress
+) -> tuple[list[NodeHealth], list[Finding], list[str]]:
+    """Each node's health, and the findings and notes that concern the whole."""
+    hooks.require(private.HOOKS)
+    nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+    names = allow_list.names_of(nodes.values())
+    counts = {node_id: int(node["Resources"].get("GPU", 0)) for node_id, node in nodes.items()}
+    surveys = {node_id: each for node_id, each in survey(counts, _START_S).items() if each}
+    findings: list[Finding] = []
+    try:
+        if pin is not None:
+            allow_list.verify(pin, surveys, names)
+    except RayGpuError as error:
+        findings += error.findings
+    wanted = {
+        node_id: {i: card for i, card in each.cards.items() if allows([pin] if pin else [], names[node_id], card)}
+        for node_id, each in surveys.items()
+    }
+    with contextlib.ExitStack() as held:
+        free = steering.reserve_free(wanted, held)  # so that no job lands on a card during its check
+        futures = {
+            node_id: call_on(
+                node_id, _on_node, each.machine, {i: wanted[node_id][i] for i in free[node_id]}, timeout_s, bool(pin)
+            )
+            for node_id, each in surveys.items()
+        }
+        results = {}
+        for done, node_id in enumerate(nodes):
+            progress(done, len(nodes))
+            results[node_id] = _result(futures.get(node_id), nodes[node_id]["NodeManagerHostname"], timeout_s)
+    for node_id, each in surveys.items():
+        _complete(
+            results[node_id], each, wanted[node_id].keys() - free[node_id], wanted[node_id].keys(), any(counts.values())
+        )
+    return list(results.values()), findings, _differences({i: results[i] for i in surveys if counts[i]})
+
+
+def _on_node(machine: Machine, cards: Mapping[str, Card], timeout_s: float, named: bool) -> NodeHealth:
+    by_uuid = {card.uuid if card.uuid and not card.mig else ray_id: card for ray_id, card in cards.items()}
+    return doctor.of_cards(machine, by_uuid, timeout_s, named=named)
+
+
+def _result(future: Any, host: str, timeout_s: float) -> NodeHealth:
+    with contextlib.suppress(ray.exceptions.RayError):
+        if future is not None:
+            result: NodeHealth = ray.get(future, timeout=_START_S + 3 * timeout_s)
+            return result
+    finding = Finding(
+        "check-timeout", "no worker on the node answered.", "look at the node's raylet log and `dmesg`.", host
+    )
+    return NodeHealth(Machine(host, Inventory("unknown")), Build(), findings=[finding])
+
+
+def _complete(result: NodeHealth, seen: NodeCards, busy: Any, wanted: Any, cluster_has_gpus: bool) -> None:
+    machine = seen.machine
+    for ray_id, card in seen.cards.items():
+        if ray_id in busy or ray_id not in wanted:
+            doctor.set_verdict(result, card, doctor.BUSY if ray_id in busy else doctor.NOT_CHECKED)
+    for number, card in enumerate(seen.cards.values()):
+        next(row for row in result.rows if row.card.id == card.id).cuda_number = number
+    result.counts = {"nvml": len(machine.cards), "ray": len(seen.cards), "torch": None}
+    try:
+        allow_list.verify_mask(seen)
+        if not cluster_has_gpus:
+            result.findings.insert(0, replace(diagnosis.none_in_ray(machine), node=machine.host))
+    except RayGpuError as error:
+        result.findings[:0] = error.findings
+    if cluster_has_gpus and not seen.cards:
+        result.findings.clear()  # a CPU node may well have a CPU build
+    if len(machine.cards) != len(seen.cards):
+        how = f"the mask {machine.mask!r}" if machine.mask is not None else f"num_gpus={len(seen.cards)}"
+        result.notes.append(f"NVML counts {len(machine.cards)}, Ray {len(seen.cards)}: Ray was started with {how}.")
+
+
+def _differences(checkups: dict[str, NodeHealth]) -> list[str]:
+    groups: dict[tuple[str, str | None], list[str]] = defaultdict(list)
+    homes: dict[str, list[str]] = defaultdict(list)
+    for node_id, each in checkups.items():
+        name = f"{each.machine.host} ({node_id[:8]})"
+        groups["torch", each.build.version].append(name)
+        groups["driver", each.machine.inventory.driver].append(name)
+        for row in each.rows:
+            if row.card.uuid and row.verdict != doctor.NOT_GRANTED and not row.card.is_divided:
+                homes[row.card.uuid].append(name)
+    notes = []
+    for part in ("torch", "driver"):
+        versions = [f"{version} on {listed(hosts, 4)}" for (each, version), hosts in groups.items() if each == part]
+        notes += [f"The nodes differ in their {part}: {'; '.join(versions)}."] if len(versions) > 1 else []
+    return notes + [f"{listed(hosts)} all advertise {uuid}." for uuid, hosts in homes.items() if len(hosts) > 1]

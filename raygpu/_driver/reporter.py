@@ -1,0 +1,110 @@
+"""Where a session's events end up: the log, warnings, the report, and its file."""
+
+from __future__ import annotations
+
+import platform
+import sys
+import threading
+import time
+import warnings
+from typing import Any
+
+import ray
+
+import raygpu
+from raygpu._core.events import Said, SessionEvent, Warned
+from raygpu._core.record import Record
+from raygpu._driver.report_file import ReportFile
+from raygpu._log import say
+from raygpu.errors import RayGpuError, RayGpuWarning
+from raygpu.spec import GpuSpec
+
+_SAVE_EVERY_S = 30.0
+_SAVE_SHARE = 0.01  # of the run's time at most, so that the cost stays linear however long the report grows
+
+
+def stored_spec(filesystem: Any, folder: str) -> GpuSpec | None:
+    """The spec that a restored run takes from a folder's report. Either way, a line says what applies."""
+    file = ReportFile(filesystem, folder)
+    try:
+        report, reason = file.read(), f"there is no {file.path}"
+    except Exception as error:  # file systems raise what they like
+        report, reason = None, f"{file.path} cannot be read: {error}"
+    if report is None:
+        say(
+            f"found no spec of the earlier run, as {reason}. Restoring with the default spec, which allows any card; "
+            "pass resources= to restore() to pin the run."
+        )
+        return None
+    say(f"restoring with the earlier run's {report.spec!r}.")
+    return report.spec
+
+
+class Reporter:
+    def __init__(self, spec: GpuSpec) -> None:
+        versions = {"raygpu": raygpu.__version__, "ray": ray.__version__, "python": platform.python_version()}
+        if "torch" in sys.modules:
+            versions["torch"] = str(sys.modules["torch"].__version__)
+        self._record = Record(spec, versions, time.time())
+        self.report = self._record.report
+        self._file: ReportFile | None = None
+        self._save_failed = False
+        self._next_save = time.monotonic() + _SAVE_EVERY_S
+        self._lock = threading.Lock()
+
+    def emit(self, event: SessionEvent) -> None:
+        self._record.add(event)
+        if time.monotonic() > self._next_save:
+            self._save()
+        if isinstance(event, Said):
+            say(event.text)
+        elif isinstance(event, Warned):
+            # No line of the user's is at hand, and one of raygpu's would only distract.
+            warnings.warn_explicit(RayGpuWarning(event.findings, event.note), RayGpuWarning, "raygpu", 0, "raygpu")
+
+    def keep_in(self, filesystem: Any, folder: str) -> None:
+        """Store the report in this folder of a pyarrow file system, after the one that is there.
+
+        It is written at once, so that a run that is killed early is still restored with its spec.
+        """
+        if self._file:
+            return
+        file = ReportFile(filesystem, folder)
+        try:
+            self._continue(file)
+        except Exception as error:  # file systems raise what they like, and a report never fails a run
+            say(f"no report will be written, as {file.path} cannot be read: {error}")
+        else:
+            self._file = file
+            self._save()
+
+    def _continue(self, file: ReportFile) -> None:
+        try:
+            earlier = file.read()
+        except ValueError as error:
+            say(f"the earlier report is kept as {file.set_aside()}, as {error}.")
+            return
+        if earlier:
+            self._record.follow(earlier)
+
+    def _save(self) -> None:
+        if self._file is None:
+            return
+        began = time.monotonic()
+        with self._lock:
+            try:
+                self._file.write(self.report)
+            except Exception as error:  # as above
+                if not self._save_failed:
+                    say(f"the report could not be written to {self._file.path}: {error}")
+                self._save_failed = True
+            else:
+                self._save_failed = False
+        self._next_save = time.monotonic() + max(_SAVE_EVERY_S, (time.monotonic() - began) / _SAVE_SHARE)
+
+    def close(self, error: BaseException | None, *, interrupted: bool = False) -> None:
+        self._record.close(time.time(), error, interrupted=interrupted)
+        self._save()
+        if not isinstance(error, RayGpuError):
+            for line in self.report.summary():
+                say(line)

@@ -1,0 +1,224 @@
+"""Starting Ray so that it owns just the allowed cards, and putting the environment back afterwards."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import ray
+
+from raygpu._core.capacity import ACCELERATOR
+from raygpu._core.limits import Excluded, Pin, allows, ids_for_node, names_node
+from raygpu._devices import uuid_mask
+from raygpu._devices.environment import set_variables
+from raygpu._devices.idle import Claims
+from raygpu._devices.machine import Machine, mask_for, mask_for_ray
+from raygpu._devices.mask import MASK, is_clean, meaning
+from raygpu._devices.nvml import Card
+from raygpu._driver.context import driver
+from raygpu._driver.settings import conflict, refuse_mask_in
+from raygpu._log import say
+from raygpu._placement import allow_list
+from raygpu._placement.idle import idle_text
+from raygpu._ray import hooks, job, private
+from raygpu._ray.job import Selection
+from raygpu._worker import diagnosis, numbering
+from raygpu.errors import error_for, fault, listed
+from raygpu.spec import GpuSpec
+
+
+def init(*, device_ids: object = None, exclude_device_ids: object = None, **ray_init_arguments: Any) -> Any:
+    """`ray.init`, with an allow-list and exclusions that hold for every raygpu run until `ray.shutdown()`.
+
+    A cluster that this call starts owns only those cards, and this process sees no others. The wrappers call
+    this themselves when Ray is not running. Returns what `ray.init` does.
+    """
+    spec = GpuSpec(device_ids=device_ids, exclude_device_ids=exclude_device_ids)
+    return start(Selection(spec.device_ids, spec.exclude_device_ids), ray_init_arguments)
+
+
+def start(chosen: Selection, arguments: dict[str, Any], timeout_s: float | None = None) -> Any:
+    """`timeout_s` is a run's check_timeout_s."""
+    hooks.require(private.HOOKS)
+    ray_init = getattr(ray.init, "raygpu_original", ray.init)  # under `raygpu run`, ray.init leads here
+    from_flags = GpuSpec(**driver.flags.values)
+    chosen = _overridden(chosen, from_flags, arguments)
+    refuse_mask_in(arguments.get("runtime_env"), "runtime_env")
+    if str(arguments.get("address") or os.environ.get("RAY_ADDRESS")).startswith("ray://"):
+        raise _client_error()
+    if ray.is_initialized() and not arguments.get("ignore_reinit_error"):
+        raise conflict(
+            "Ray is already running, and its cards were fixed when it started.",
+            "call ray.shutdown() first, or give device_ids to the wrapper, which can narrow a running cluster.",
+        )
+    # Under `raygpu run --device-ids idle` Ray keeps every card, since idle ones are picked for each run.
+    for_job = replace(chosen, device_ids="idle") if from_flags.device_ids == "idle" else chosen
+    if not ray.is_initialized() and not private.would_attach(arguments):
+        with contextlib.ExitStack() as undoing:
+            context = _start_cluster(chosen, arguments, ray_init, undoing, timeout_s or from_flags.check_timeout_s)
+            private.after_shutdown(undoing.pop_all().close)
+        if for_job != chosen:
+            job.set_for_job(for_job)
+        return context
+    if for_job == Selection():
+        return ray_init(**arguments)
+    own = dict(arguments.get("runtime_env") or {})
+    variables = {**(own.get("env_vars") or {}), **job.for_children(for_job)}
+    context = ray_init(**{**arguments, "runtime_env": {**own, "env_vars": variables}})
+    job.set_for_job(for_job)
+    return context
+
+
+def _overridden(chosen: Selection, from_flags: GpuSpec, arguments: dict[str, Any]) -> Selection:
+    """What `raygpu run`'s flags make of the script's choice."""
+    for name in ("device_ids", "exclude_device_ids"):
+        own, flagged = getattr(chosen, name), getattr(from_flags, name)
+        if flagged is None:
+            continue
+        if own not in (None, flagged):
+            driver.flags.overrode(name, f"{name}={own!r}")
+        chosen = replace(chosen, **{name: None if flagged == "idle" else flagged})  # idle cards are picked for each run
+        if flagged != "idle" and arguments.get("num_gpus") is not None and not private.would_attach(arguments):
+            driver.flags.overrode(name, f"ray.init has num_gpus={arguments.pop('num_gpus')}")
+    return chosen
+
+
+def ensure_running(spec: GpuSpec) -> None:
+    """Start Ray for one run, unless it is running."""
+    if ray.util.client.ray.is_connected():
+        raise _client_error()
+    hooks.require(private.HOOKS)
+    with driver.starting_ray:  # another thread's run may be at it
+        if not ray.is_initialized():
+            # Idle cards are picked for each run, and an attached cluster is narrowed for this run only.
+            chosen = Selection(None if spec.device_ids == "idle" else spec.device_ids, spec.exclude_device_ids)
+            start(Selection() if private.would_attach({}) else chosen, {}, spec.check_timeout_s)
+    refuse_mask_in(ray.get_runtime_context().runtime_env, "the job's runtime_env")
+
+
+def connection() -> tuple[str, str]:
+    """What tells this connection to Ray from an earlier or later one."""
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
+
+
+def _client_error() -> Exception:
+    return hooks.unsupported(
+        "Ray Client (ray://) runs the driver's side remotely, out of raygpu's reach.",
+        "run the script on the cluster, with `ray job submit`.",
+    )
+
+
+def _start_cluster(
+    chosen: Selection,
+    arguments: dict[str, Any],
+    ray_init: Callable[..., Any],
+    undoing: contextlib.ExitStack,
+    timeout_s: float,
+) -> Any:
+    claims = Claims()
+    undoing.callback(claims.release)
+    with contextlib.ExitStack() as for_ray:
+        for_ray.callback(set_variables(driver.flags.inherited))
+        machine = Machine.here(os.environ.get(MASK), timeout_s)
+        for_ray.callback(uuid_mask.bind({}, machine))
+        granted = machine.granted()
+        pinned = chosen != Selection() and bool(granted)
+        cards = _chosen_cards(machine, granted, chosen, claims, arguments.get("num_gpus")) if pinned else granted
+        cards = [card for card in cards if not card.lost]
+        # CUDA skips a lost card, which shifts every later number, and Slurm may have left other jobs' cards in sight.
+        rewrite = pinned or any(card.lost or machine.slurm_withholds(card) for card in machine.cards)
+        variables = mask_for(cards, machine) if rewrite else _repaired(machine, cards)
+        for_ray.callback(set_variables(mask_for_ray(cards, machine) if rewrite else variables))
+        with private.first_card_is(cards[0].name if cards else None):
+            context = ray_init(**_advertising(arguments, machine, cards, pinned))
+        machine = replace(numbering.as_the_job_knows(machine), mask=os.environ.get(MASK))
+    if rewrite:
+        numbering.remember(dict(zip((machine.mask or "").split(","), (card.uuid for card in cards), strict=False)))
+    uuids = numbering.uuids_of_ray_ids(machine, ask_cuda=False)
+    if pinned or not driver.flags.inherited:  # or else `raygpu run` has a narrower mask in place
+        undoing.callback(set_variables(variables))
+        undoing.callback(uuid_mask.bind(uuids, machine))
+    if chosen != Selection() and not pinned:  # NVML shows no card: the run will say why, or go by Ray's ids
+        job.set_for_job(chosen)
+    return context
+
+
+def _chosen_cards(
+    machine: Machine, granted: list[Card], chosen: Selection, claims: Claims, most: int | None
+) -> list[Card]:
+    cards = (
+        granted
+        if chosen.device_ids is None or chosen.device_ids == "idle"
+        else _local_cards(machine, chosen.device_ids)
+    )
+    if excluded := chosen.exclude_device_ids:
+        mine = machine.own_names(excluded if isinstance(excluded, dict) else ())
+        for finding in allow_list.verify_excluded(excluded, {"": machine}, {"": mine}):
+            say(finding.found)
+        if not (cards := [card for card in cards if allows([Excluded(excluded)], mine, card)]):
+            raise fault(
+                "insufficient-resources",
+                f"exclude_device_ids leaves none of the cards that this run may use on {machine.host}.",
+                "exclude fewer, or set gpus_per_worker=0 for the CPU.",
+            )
+    if chosen.device_ids == "idle":
+        return _idle(machine, cards, claims, most)
+    if lost := [card for card in cards if card.lost and chosen.device_ids]:
+        raise error_for([replace(diagnosis.lost_card(), node=machine.host, device=card.id) for card in lost])
+    return cards
+
+
+def _local_cards(machine: Machine, pin: Pin) -> list[Card]:
+    """The cards that an allow-list names on a machine that is to be a cluster by itself."""
+    mine = machine.own_names(pin if isinstance(pin, dict) else ())
+    if isinstance(pin, dict) and (others := [name for name in pin if not names_node(name, mine)]):
+        raise fault(
+            "unknown-device",
+            f"device_ids names node {listed(list(map(repr, others)))}, and Ray is starting on {machine.host} alone.",
+            "attach to the cluster first, with raygpu.init(address=...) or RAY_ADDRESS.",
+        )
+    ids = ids_for_node(pin, mine)
+    return machine.select(ids, machine.on_offer(ids))
+
+
+def _idle(machine: Machine, cards: list[Card], claims: Claims, most: int | None) -> list[Card]:
+    taken, reasons = claims.take(cards, most, [os.getpid()])
+    if not taken:
+        raise fault(
+            "insufficient-resources", f"no card is idle: {'; '.join(reasons)}.", "wait, or name cards to share."
+        )
+    say(idle_text(machine, taken, reasons))
+    return taken
+
+
+def _repaired(machine: Machine, cards: list[Card]) -> Mapping[str, str | None]:
+    """The mask that was meant, where Ray and CUDA would disagree on the one that was written."""
+    mask, meant = machine.mask, meaning(machine.mask)
+    if not mask or is_clean(mask.split(",")):
+        return {}
+    entries = [str(each) for each in meant or ()]
+    repaired = (
+        None if meant is None else ",".join(entries) if is_clean(entries) else ",".join(c.uuid or "" for c in cards)
+    )
+    taken_as = "unset" if repaired is None else repr(repaired)
+    say(f"Ray and CUDA would read {MASK}={mask!r} differently; taking it as {taken_as}.")
+    return {MASK: repaired}
+
+
+def _advertising(arguments: dict[str, Any], machine: Machine, cards: list[Card], pinned: bool) -> dict[str, Any]:
+    """`ray.init`'s arguments, with what Ray would count or name wrongly put right."""
+    arguments = dict(arguments)
+    if pinned and (arguments.get("num_gpus") or 0) > len(cards):
+        raise conflict(
+            f"num_gpus={arguments['num_gpus']}, but device_ids allows {machine.listing(cards)}.", "leave num_gpus out."
+        )
+    if arguments.get("num_gpus") is None and any(card.index is None for card in cards):
+        arguments["num_gpus"] = len(cards)  # Ray counts whole cards, not MIG slices
+    if machine.is_mixed:  # Ray advertises one model
+        models = {f"{ACCELERATOR}{private.accelerator_type(card.name)}": 1 for card in cards if card.name}
+        arguments["resources"] = {**models, **(arguments.get("resources") or {})}
+    return arguments

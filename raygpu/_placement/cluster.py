@@ -1,0 +1,186 @@
+"""The session's view of a Ray cluster: what fits, why not, and what share a worker gets. See `ports.Cluster`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+import ray
+from ray.util.placement_group import PlacementGroup
+
+from raygpu._core import capacity
+from raygpu._core.capacity import Request
+from raygpu._core.checks import hung
+from raygpu._core.events import Emit, Said
+from raygpu._core.limits import Excluded, Limit
+from raygpu._core.plan import Plan
+from raygpu._core.policy import CardKey
+from raygpu._devices.ids import Ids
+from raygpu._devices.mask import MASK
+from raygpu._devices.sizes import CONTEXT_ALLOWANCE, rough_size
+from raygpu._placement import allow_list, deadlock, steering
+from raygpu._placement.idle import claim_idle
+from raygpu._placement.placer import Placer
+from raygpu._placement.pool import Pool
+from raygpu._ray.shipping import call_in
+from raygpu._worker import check as worker
+from raygpu._worker import diagnosis
+from raygpu.errors import Finding, RayGpuError, error_for, listed
+from raygpu.spec import GpuSpec
+
+_MOST_TO_DIAGNOSE = 4
+
+
+class Cluster:
+    def __init__(self, spec: GpuSpec, pool: Pool, emit: Emit, on_claim: Callable[[Ids], None] | None = None) -> None:
+        """`on_claim` hears of the idle cards that have been claimed on this process's node."""
+        self._spec, self.pool, self._emit, self._on_claim = spec, pool, emit, on_claim
+        self.placer = Placer(pool)
+        self.packing: dict[str | None, tuple[float, int | None]] = {}
+        """By model: a worker's share of a card, and its cap in bytes."""
+        self._admitted: set[tuple[Request, int]] = set()
+
+    @property
+    def limits(self) -> tuple[Limit, ...]:
+        return self.pool.limits
+
+    @property
+    def causes(self) -> list[Finding]:
+        return self.pool.causes
+
+    def verify_limits(self) -> None:
+        self.pool.verify_limits()
+
+    def has_cards(self, request: Request) -> bool:
+        return bool(self.pool.card_count(request))
+
+    def avoid(self, cards: Collection[CardKey], nodes: Collection[str], causes: Collection[Finding]) -> None:
+        self.pool.avoid(cards, nodes, causes)
+
+    def refuse_deadlock(self, waiting: Sequence[tuple[PlacementGroup, Request]]) -> None:
+        deadlock.refuse(waiting, self.pool)
+
+    def must_grow_for(self, request: Request) -> bool:
+        return bool(capacity.misfit(request, self.pool.nodes(request))) and self.pool.can_grow()
+
+    def fits_without(self, request: Request, cards: Collection[CardKey], nodes: Collection[str]) -> bool:
+        self.pool.refresh()
+        self._claim(request, 1, cards, nodes)
+        return capacity.misfit(request, self.pool.nodes(request, cards, nodes)) is None
+
+    def card_fails(self, group: PlacementGroup, plan: Plan) -> bool:
+        (place,) = steering.read_places([(group, 0)])
+        if place is None or not ray.get(call_in(group, worker.check, plan)):
+            return False
+        self.pool.avoid([(place[0], each) for each in place[1]], [])
+        return True
+
+    def _claim(
+        self,
+        request: Request,
+        copies: int | None,
+        less_cards: Collection[CardKey] = (),
+        less_nodes: Collection[str] = (),
+    ) -> None:
+        if request.accelerator_type or request.limits:
+            self.pool.start_surveying()
+        lines = claim_idle(self.pool, request, copies, less_cards, less_nodes)
+        for line in lines:
+            self._emit(Said(line))
+        if lines and self.pool.claimed and self._on_claim:
+            self._on_claim(self.pool.claimed.ids.get(ray.get_runtime_context().get_node_id(), ()))
+
+    def claim_all(self, request: Request) -> None:
+        self.pool.refresh()
+        self._claim(request, None)
+
+    def room_for(self, request: Request) -> int:
+        self.pool.refresh()
+        return capacity.slots(self.pool.nodes(request), request.bundles[0], request.selector(0), request.strategy)
+
+    def share(self, request: Request) -> float:
+        """The tightest card of the request's model decides."""
+        pool, model = self.pool, self.pool.model(request)
+        if model not in self.packing:
+            self.claim_all(request)
+            slot = (self._spec.gpu_memory or 0) + CONTEXT_ALLOWANCE
+            cards = [card for node_id in pool.surveys for card in pool.usable_cards(node_id, request).values()]
+            room = min([c.free for c in cards if c.free and c.free >= slot] or [c.total or 0 for c in cards], default=0)
+            count = room // slot
+            self.packing[model] = (capacity.share_for(count), room // count - CONTEXT_ALLOWANCE) if count else (1, None)
+            if count > 1:  # a smaller card, on a node that joins later, would not hold as many
+                pool.least_memory[model] = room
+                pool.changed()
+        return self.packing[model][0]
+
+    def cap(self, request: Request) -> int | None:
+        return self.packing.get(self.pool.model(request), (1, None))[1]
+
+    def admit(self, request: Request, copies: int | None = 1) -> None:
+        """The root cause comes first in the error. A cluster that can grow is not refused."""
+        if (key := (request, len(self.causes))) in self._admitted:
+            return
+        self._claim(request, copies)
+        if (problem := capacity.misfit(request, self.pool.nodes(request))) and not self.pool.can_grow():
+            raise self._refusal(request, Finding("insufficient-resources", problem.found, problem.fix))
+        self._admitted.add(key)
+
+    def _refusal(self, request: Request, finding: Finding) -> RayGpuError:
+        pool = self.pool
+        if not request.gpus or pool.causes:
+            return error_for([*(pool.causes if request.gpus else ()), finding])
+        pool.survey((pool.gpu_nodes or [node.id for node in pool.all_nodes()])[:_MOST_TO_DIAGNOSE])
+        for each in pool.surveys.values():
+            allow_list.verify_mask(each)
+        if not any(pool.count(node_id) and each.machine.grant != () for node_id, each in pool.surveys.items()):
+            machines = [each.machine for each in pool.surveys.values()]
+            findings = [replace(diagnosis.none_in_ray(machine), node=machine.host) for machine in machines]
+            silent = [node.name for node in pool.all_nodes() if node.id in pool.silent]
+            findings += [replace(hung(self._spec.check_timeout_s), node=name) for name in silent]
+            return error_for(findings, no_usable_gpu=True)
+        if pool.claimed and pool.claimed.passed_over:
+            finding = replace(finding, fix="wait until more cards are idle, or name cards to share.")
+        return error_for([replace(finding, found=finding.found + self._why_fewer(request))])
+
+    def _why_fewer(self, request: Request) -> str:
+        """Why Ray has more cards than were counted."""
+        pool, memory = self.pool, self._spec.gpu_memory
+        owned, usable = sum(map(pool.count, pool.gpu_nodes)), pool.card_count(request)
+        if owned == usable:
+            masks = {each.machine.mask for each in pool.surveys.values()} - {None}
+            return f" Ray was started with {MASK}={masks.pop()}." if len(masks) == 1 else ""
+        is_excluding = any(isinstance(each, Excluded) for each in pool.limits)
+        verb = "exclude_device_ids leaves" if is_excluding else "device_ids allows"
+        reasons = [f"{verb} {self.description(request) if usable else 'none'}"] if pool.limits else []
+        reasons += [f"a card must have {rough_size(memory)}"] if memory else []
+        reasons += [f"a card must be a {model}"] if (model := pool.model(request)) else []
+        reasons += pool.claimed.passed_over if pool.claimed else []
+        return f" Ray has {owned} GPUs, but {listed(reasons, 10, '; ') or 'some are faulty'}."
+
+    def description(self, request: Request) -> str:
+        """For example "GPU 2, 3 on gpu-07"."""
+        if not self.pool.surveys:
+            count = self.pool.card_count(request)
+            return (
+                f"any of the cluster's {count} GPUs" if count > 1 else "the cluster's GPU" if count else "GPUs to come"
+            )
+        places = [
+            f"GPU {listed([card.id for card in cards.values()], 16)} on {each.machine.host}"
+            for node_id, each in self.pool.surveys.items()
+            if (cards := self.pool.usable_cards(node_id, request))
+        ]
+        return listed(places, 4, "; ") or "no card yet"
+
+    def shortage(self, request: Request) -> str:
+        nodes, needed, off_limits = (
+            self.pool.nodes(request),
+            capacity.total(request.bundles),
+            self.pool.off_limits(request),
+        )
+        free = capacity.total(node.resources for node in steering.free_nodes(nodes))
+        text = f"needed {request}; free in Ray: {capacity.bundle_text(free, [n for n in needed if ':' not in n])}"
+        if request.gpus and (off_limits.cards or off_limits.nodes):
+            text += f", but this run may use only {self.description(request)}"
+        if capacity.misfit(request, nodes):
+            return f"{text}. " + ("The autoscaler has to add a node." if self.pool.can_grow() else "A node has left.")
+        return f"{text}. " + ("It is being placed." if self.placer.is_steering else "Other work holds the rest.")

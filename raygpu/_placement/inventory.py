@@ -1,0 +1,67 @@
+"""Looking at a node's cards from the node itself, without touching CUDA."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from raygpu._devices.machine import Machine
+from raygpu._devices.nvml import Card
+from raygpu._log import say
+from raygpu._ray import private
+from raygpu._ray.shipping import call_on
+from raygpu._worker import numbering
+from raygpu.errors import listed
+
+_NOTICE_S = 30
+
+
+@dataclass(frozen=True)
+class NodeCards:
+    machine: Machine
+    """With the mask that the node's Ray was started with."""
+    cards: Mapping[str, Card]
+    """The cards that Ray hands out there, by Ray's id."""
+
+
+def look(gpu_count: int) -> NodeCards:
+    entries, machine = private.raylet_entries(), numbering.this_node()
+    ray_ids = [str(number) for number in range(gpu_count)] if entries is None else entries[:gpu_count]
+    cards = numbering.cards_of(machine, ray_ids, numbering.uuids_of_ray_ids(machine), ask_cuda=False)
+    return NodeCards(machine, dict(zip(ray_ids, cards, strict=True)))
+
+
+def survey(gpu_counts: Mapping[str, int], timeout_s: float) -> dict[str, NodeCards | None]:
+    """Look at these nodes, side by side. A node that dies or does not answer gives None."""
+    wait_for({node_id: call_on(node_id, bool) for node_id in gpu_counts}, math.inf)  # a runtime_env can take minutes
+    futures = {node_id: call_on(node_id, look, count) for node_id, count in gpu_counts.items()}
+    wait_for(futures, timeout_s)
+    return {node_id: _result(future) for node_id, future in futures.items()}
+
+
+def wait_for(futures: Mapping[str, Any], timeout_s: float) -> None:
+    """Wait, aloud, for each node's future, or for the node to leave."""
+    start, notices = time.monotonic(), 1
+    while futures and (waited := time.monotonic() - start) < timeout_s:
+        late = ray.wait(list(futures.values()), num_returns=len(futures), timeout=1)[1]
+        # A task for a node that has left would wait for ever.
+        alive = {node["NodeID"]: node["NodeManagerHostname"] for node in ray.nodes() if node["Alive"]} if late else {}
+        futures = {node_id: future for node_id, future in futures.items() if future in late and node_id in alive}
+        if futures and waited > notices * _NOTICE_S:
+            notices += 1
+            hosts = listed([alive[each] for each in futures])
+            say(f"waiting for {waited:.0f} s for a worker on {hosts} to list its cards.")
+
+
+def _result(future: Any) -> NodeCards | None:
+    try:
+        result: NodeCards = ray.get(future, timeout=0)
+    except (ray.exceptions.GetTimeoutError, ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError):
+        ray.cancel(future, force=True)
+        return None
+    return result

@@ -1,0 +1,248 @@
+"""A run's placement groups, kept on the pool's usable cards. No call here waits for a busy card.
+
+With nothing to steer around, these are plain groups that wait in Ray's own queue, where an autoscaler sees them.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import ray
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+
+from raygpu._core import capacity
+from raygpu._core.capacity import Request
+from raygpu._placement import steering
+from raygpu._placement.lease import Lease
+from raygpu._placement.pool import OffLimits, Pool
+from raygpu._ray import private
+
+_REFRESH_S = 2.0
+_LOOK_S = 0.25
+_BLIND_RETRY_S = 5.0
+_LINGER_S = 2.0  # a steered group waits this long for the next trial, as steering anew costs more
+_YIELD_S = 3.0
+_FLAG = 0.0013  # a group with just this much of the head's marker says "a pinned job is waiting for cards"
+
+
+@dataclass(eq=False)
+class _Group:
+    group: PlacementGroup
+    request: Request
+    off_limits: OffLimits
+    steered: bool = False
+    future: Any = None
+    since: float = field(default_factory=time.monotonic)
+
+
+class Placer:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._wanted: Counter[Request] = Counter()
+        self._pending: dict[Request, list[_Group]] = defaultdict(list)
+        self._ready: dict[Request, list[_Group]] = defaultdict(list)
+        self._lent: dict[Any, _Group] = {}
+        self._resting: list[_Group] = []
+        self._thread = ThreadPoolExecutor(1, "raygpu-steering")
+        self._lease = Lease()
+        self._busy: set[Request] = set()
+        self._steering: tuple[Request, OffLimits, Future[list[PlacementGroup]]] | None = None
+        self._failed: dict[Request, tuple[float, object]] = {}
+        self._refreshed = time.monotonic()
+        self._next_look = 0.0
+        self._flags: list[PlacementGroup] = []
+        self._demand: dict[Request, list[PlacementGroup]] = defaultdict(list)
+        self._demanded_beyond: list[str] | None = None
+        self._first_nodes: list[str] = []
+        self._in_vain = self._may_grow = False
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._lent or self._resting)
+
+    @property
+    def is_steering(self) -> bool:
+        return self._steering is not None
+
+    def unmet(self) -> list[Request]:
+        return [request for request, count in self._wanted.items() if count > len(self._ready[request])]
+
+    def futures(self) -> list[Any]:
+        """Futures that resolve when a pending group is placed."""
+        return [each.future for groups in self._pending.values() for each in groups]
+
+    def ask(self, request: Request) -> None:
+        self._wanted[request] += 1
+        self.poll()
+
+    def withdraw(self, request: Request) -> None:
+        self._wanted -= Counter([request])
+
+    def is_ready(self, request: Request) -> bool:
+        return bool(self._ready[request]) and self._is_current(self._ready[request][0])
+
+    def is_coming(self, request: Request) -> bool:
+        """Whether a steered group is likely within seconds."""
+        return self.is_ready(request) or self.is_steering or request not in self._busy
+
+    def take(self, request: Request) -> PlacementGroup:
+        self.withdraw(request)
+        taken = self._ready[request].pop(0)
+        self._lent[taken.group.id] = taken
+        return taken.group
+
+    def give_back(self, group: PlacementGroup, *, rest_s: float = 0, reuse: bool = False) -> None:
+        """`rest_s` keeps a card that has just failed from the next worker for a while."""
+        held = self._lent.pop(group.id, None)
+        if held is None:
+            return
+        if rest_s:
+            self._resting.append(replace(held, since=time.monotonic() + rest_s))
+        elif not (reuse and held.steered and self._is_current(held)):
+            remove_placement_group(group)
+        elif self._others_wait():
+            remove_placement_group(group)
+            self._next_look = time.monotonic() + _YIELD_S
+        else:
+            self._ready[held.request].append(replace(held, since=time.monotonic()))
+
+    def poll(self) -> None:
+        """Move every request on as far as it goes at once."""
+        now = time.monotonic()
+        for each in [each for each in self._resting if each.since <= now]:
+            self._resting.remove(each)
+            self._lent[each.group.id] = each
+            self.give_back(each.group, reuse=True)
+        if self._wanted and now - self._refreshed > _REFRESH_S:
+            self._pool.refresh()
+            self._refreshed = time.monotonic()
+        if self._demanded_beyond is not None and self._demanded_beyond != self._pool.gpu_nodes:
+            self._lower_signals()  # a new node has come, and is to be steered on like the rest
+        self._collect()
+        self._drop_unlent(lambda each: not self._is_current(each))
+        for request in {**self._ready, **self._pending, **self._wanted}:
+            self._balance(request, now)
+        self._steer_next(now)
+
+    def close(self, *, keep_lent: bool = False) -> None:
+        self._wanted.clear()
+        self._thread.shutdown()
+        self._lease.close()
+        try:
+            self._collect()
+        finally:
+            self._lower_signals()
+            self._drop_unlent(lambda each: True)
+            for each in (*(() if keep_lent else self._lent.values()), *self._resting):
+                remove_placement_group(each.group)
+            self._lent.clear()
+            self._resting.clear()
+
+    def needs_steering(self, request: Request) -> bool:
+        return bool(request.gpus and self._pool.off_limits(request).cards)
+
+    def _is_current(self, group: _Group) -> bool:
+        """Whether no card has been ruled out, or in, since the group was asked for."""
+        return group.off_limits == self._pool.off_limits(group.request)
+
+    def _collect(self) -> None:
+        futures = self.futures()
+        placed = set(ray.wait(futures, num_returns=len(futures), timeout=0)[0]) if futures else set()
+        if placed and self._pool.surveying:
+            self._pool.refresh()  # the group may be on a node that has just joined, whose cards are yet unknown
+        for request, groups in self._pending.items() if placed else ():
+            self._ready[request] += [each for each in groups if each.future in placed]
+            groups[:] = [each for each in groups if each.future not in placed]
+        if self._steering and self._steering[2].done():
+            (request, off_limits, future), self._steering = self._steering, None
+            self._ready[request] += [_Group(group, request, off_limits, steered=True) for group in future.result()]
+            if future.result():
+                self._lower_signals()
+                self._busy.discard(request)
+                del self._failed[request]
+            elif self._wanted[request]:
+                self._raise_signals(request)
+
+    def _balance(self, request: Request, now: float) -> None:
+        pending, ready = self._pending[request], self._ready[request]
+        missing = self._wanted[request] - len(pending) - len(ready)
+        for _ in range(0 if self.needs_steering(request) else missing):
+            off_limits = self._pool.off_limits(request)
+            group = steering.make_group(request, off_limits.nodes, self._pool.nodes(request))
+            pending.append(_Group(group, request, off_limits, future=group.ready()))
+        for _ in range(-missing):
+            if pending:
+                remove_placement_group(pending.pop().group)
+            elif not ready[0].steered or now - ready[0].since > _LINGER_S:
+                remove_placement_group(ready.pop(0).group)
+        while len(self._demand[request]) > max(self._wanted[request] - len(ready), 0):
+            remove_placement_group(self._demand[request].pop())
+
+    def _steer_next(self, now: float) -> None:
+        if self._steering or now < self._next_look:
+            return
+        unmet = [request for request in self.unmet() if self.needs_steering(request)]
+        if not unmet:
+            return self._lower_signals()
+        self._next_look = now + _LOOK_S
+        own = [*self._lent.values(), *self._resting, *(each for groups in self._ready.values() for each in groups)]
+        free = steering.free_nodes(self._pool.all_nodes())
+        # Decoys disturb the neighbours, so try again only when something has changed, or after a good while.
+        picture = [(node.resources.get("GPU"), node.resources.get("CPU")) for node in free]
+        rounded = [replace(n, resources={**n.resources, "GPU": math.ceil(n.resources.get("GPU", 0))}) for n in free]
+        for request in sorted(unmet, key=lambda each: self._failed.get(each, (0.0,))[0]):
+            tried, seen = self._failed.get(request, (0.0, None))
+            if seen == picture and now - tried < _BLIND_RETRY_S:
+                continue
+            off_limits, nodes = self._pool.off_limits(request), self._pool.nodes(request)
+            # A group with other limits may be on cards that do not count for this request.
+            held = [bundle for each in own if each.off_limits == off_limits for bundle in each.request.bundles]
+            if capacity.misfit(Request([*held, *request.bundles]), nodes) or capacity.misfit(request, rounded):
+                self._raise_signals(request)
+                continue
+            self._failed[request] = now, picture
+            count = self._wanted[request] - len(self._ready[request])
+            future = self._thread.submit(steering.steer, request, count, off_limits, nodes, self._lease)
+            self._steering = request, off_limits, future
+            return
+
+    def _raise_signals(self, request: Request) -> None:
+        """Steering waits by polling, so tell other pinned jobs, and any autoscaler, that there is demand."""
+        self._busy.add(request)
+        if not self._flags and not self.in_use:
+            self._flags.append(placement_group([{private.HEAD_RESOURCE: _FLAG}]))
+        if self._demanded_beyond is None:
+            self._demanded_beyond = known = self._pool.gpu_nodes
+            self._first_nodes = self._first_nodes or known
+            unusable = self._pool.off_limits(request).nodes
+            # Nodes cost money, so ask for no more once one has come that the run cannot use.
+            self._in_vain |= any(each in unusable for each in known if each not in self._first_nodes)
+            self._may_grow = not self._in_vain and self._pool.can_grow()
+        demand = self._demand[request]
+        while self._may_grow and len(demand) < self._wanted[request] - len(self._ready[request]):
+            demand.append(steering.make_group(request, frozenset(self._demanded_beyond), self._pool.all_nodes()))
+
+    def _lower_signals(self) -> None:
+        for groups in (self._flags, *self._demand.values()):
+            while groups:
+                remove_placement_group(groups.pop())
+        self._demanded_beyond = None
+
+    @staticmethod
+    def _others_wait() -> bool:
+        return any(
+            n.startswith(private.HEAD_IN_A_GROUP) and capacity.units(a) == capacity.units(_FLAG)
+            for n, a in ray.available_resources().items()
+        )
+
+    def _drop_unlent(self, must_go: Callable[[_Group], bool]) -> None:
+        for groups in (*self._pending.values(), *self._ready.values()):
+            for each in list(filter(must_go, groups)):
+                groups.remove(each)
+                remove_placement_group(each.group)

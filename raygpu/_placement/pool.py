@@ -1,0 +1,243 @@
+"""The cards that one run may use: the cluster's, less what the allow-list and the run's faults rule out."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import ray
+
+from raygpu._core.capacity import Node, Request
+from raygpu._core.limits import Excluded, Limit, allows
+from raygpu._core.policy import CardKey
+from raygpu._devices.ids import Ids
+from raygpu._devices.machine import is_model
+from raygpu._devices.mask import MASK
+from raygpu._devices.nvml import Card
+from raygpu._log import say
+from raygpu._placement import allow_list
+from raygpu._placement.allow_list import DriverMask
+from raygpu._placement.inventory import NodeCards, survey
+from raygpu._ray import job, private
+from raygpu._ray.job import Selection
+from raygpu.errors import Finding
+from raygpu.spec import GpuSpec
+
+_LEAST_SURVEY_S = 30  # it may include starting a worker
+
+
+@dataclass(frozen=True)
+class OffLimits:
+    """Where a request's GPU bundles must not land."""
+
+    nodes: frozenset[str]
+    """Those with no usable card. A label selector keeps bundles off them."""
+    cards: Mapping[str, frozenset[str]]
+    """For each node with both kinds of card, Ray's ids for the wrong ones. These take steering."""
+
+
+@dataclass
+class Claimed:
+    """The cards that device_ids="idle" has taken so far."""
+
+    ids: dict[str, Ids] = field(default_factory=dict)
+    holders: list[Any] = field(default_factory=list)
+    """The actors whose lives hold the claims."""
+    passed_over: list[str] = field(default_factory=list)
+
+
+class Pool:
+    """Nodes are surveyed only when the spec, or an error to be explained, calls for more than Ray's counts.
+
+    Each request may have its own model of card, so most answers are for a request.
+    """
+
+    def __init__(self, spec: GpuSpec, mask: DriverMask) -> None:
+        self._spec = spec
+        self._nodes: dict[str, Node] = {}
+        self._names: dict[str, tuple[str, ...]] = {}
+        self._avoided: set[CardKey] = set()
+        self._avoided_nodes: set[str] = set()
+        self._off_limits: dict[tuple[str | None, str], OffLimits] = {}
+        self.silent: set[str] = set()
+        """The nodes that did not answer."""
+        self.least_memory: dict[str | None, int] = {}
+        """By model, the size of the card that its share was worked out for."""
+        self.surveys: dict[str, NodeCards] = {}
+        self.causes: list[Finding] = []
+        self.warnings: list[Finding] = []
+        """What is doubtful in exclude_device_ids."""
+        given = job.of_job(), Selection(spec.device_ids, spec.exclude_device_ids)
+        self.claimed = Claimed() if any(each.device_ids == "idle" for each in given) else None
+        self._unverified = given[0].limits + [each for each in given[1].limits if each not in given[0].limits]
+        here = ray.get_runtime_context().get_node_id()
+        own_mask = private.started_here() and bool(os.environ.get(MASK))
+        is_limited = self._unverified or self.claimed or own_mask or "SLURM_JOB_ID" in os.environ
+        self.surveying = bool(is_limited or spec.gpu_memory or spec.accelerator_type)
+        self.refresh()
+        for each in self.surveys.values():
+            allow_list.verify_mask(each)
+        self._masks: list[Limit] = []
+        names_cards = any(not isinstance(each, Excluded) for each in self._unverified)
+        if own_mask and here in self.surveys and (late := mask.set_after_start(self.surveys[here])):
+            self._masks.append(late)
+        elif not own_mask and not names_cards and mask.is_narrower_than(self.count(here)):
+            self._heed(mask, here)
+        if private.started_here() and here in self.surveys:
+            machine = self.surveys[here].machine
+            self._unverified = [allow_list.limit_by_node_id(each, here, machine) for each in self._unverified]
+        self._chosen = self._masks + self._unverified
+        self.verify_limits()
+
+    def _heed(self, mask: DriverMask, here: str) -> None:
+        """`CUDA_VISIBLE_DEVICES=2,3 python script.py` means those cards, also when Ray was running already."""
+        if self.gpu_nodes == [here]:
+            self.start_surveying()
+            if here in self.surveys and (ids := mask.cards_among(self.surveys[here])):
+                self._masks.append(ids)
+                return
+        say(f"this process has {MASK}={mask.value!r}, which does not bind the cluster's workers; device_ids does.")
+
+    def verify_limits(self) -> None:
+        """Raise `unknown-device`. On a cluster with no card so far, that has to wait for the first."""
+        if any(each.cards and each.machine.grant != () for each in self.surveys.values()):
+            earlier = list(self._masks)
+            for limit in self._unverified:
+                if isinstance(limit, Excluded):
+                    machines = {node_id: each.machine for node_id, each in self.surveys.items()}
+                    self.warnings += allow_list.verify_excluded(limit.ids, machines, self._names)
+                else:
+                    allow_list.verify(limit, self.surveys, self._names, earlier)
+                    earlier.append(limit)
+            self._unverified = []
+
+    def start_surveying(self) -> None:
+        if not self.surveying:
+            self.surveying = True
+            self.refresh()
+
+    def refresh(self) -> None:
+        """Take note of nodes that have joined or left."""
+        alive = [node for node in ray.nodes() if node["Alive"]]
+        if {node["NodeID"] for node in alive} != set(self._nodes):
+            self.changed()
+            self._nodes = {
+                n["NodeID"]: Node(n["NodeID"], n["NodeManagerHostname"], n["Resources"], n["Labels"]) for n in alive
+            }
+            self._names = allow_list.names_of(alive)
+            self.surveys = {node_id: each for node_id, each in self.surveys.items() if node_id in self._nodes}
+        if self.surveying:
+            self.survey(self.gpu_nodes)
+
+    @property
+    def patience_s(self) -> float:
+        """How long a node gets to look at its cards."""
+        return max(self._spec.check_timeout_s, _LEAST_SURVEY_S)
+
+    def survey(self, node_ids: Collection[str]) -> None:
+        new = {each: self.count(each) for each in node_ids if each not in self.surveys and each not in self.silent}
+        for node_id, result in survey(new, self.patience_s).items() if new else ():
+            self.changed()
+            if result:
+                self.surveys[node_id] = result
+            else:
+                self.silent.add(node_id)
+                say(f"{self._nodes[node_id].name} has left, or its driver hangs; avoiding the node from now on.")
+
+    @property
+    def limits(self) -> tuple[Limit, ...]:
+        """All that a worker's card must be on. The claims are not copied, so a queued worker sees later ones."""
+        return (*self._chosen, self.claimed.ids) if self.claimed and self.claimed.ids else tuple(self._chosen)
+
+    def unclaimed(self, node_id: str, request: Request) -> dict[str, Card]:
+        """By Ray's id, the cards that would be usable if they were claimed."""
+        if node_id not in self.surveys or node_id in self._avoided_nodes or not self.claimed:
+            return {}
+        return {
+            ray_id: card
+            for ray_id, card in self.surveys[node_id].cards.items()
+            if self._suits(node_id, card, self._chosen, request) and card.id not in self.claimed.ids.get(node_id, ())
+        }
+
+    def close(self) -> None:
+        while self.claimed and self.claimed.holders:
+            ray.kill(self.claimed.holders.pop())
+
+    def avoid(self, cards: Collection[CardKey], nodes: Collection[str], causes: Collection[Finding] = ()) -> None:
+        self._avoided.update(cards)
+        self._avoided_nodes.update(nodes)
+        self.causes += [each for each in causes if each not in self.causes]
+        self.changed()
+
+    def changed(self) -> None:
+        self._off_limits.clear()
+
+    @property
+    def gpu_nodes(self) -> list[str]:
+        return [node_id for node_id in self._nodes if self.count(node_id)]
+
+    def count(self, node_id: str) -> int:
+        """All the cards that Ray has on a node."""
+        return int(self._nodes[node_id].resources.get("GPU", 0))
+
+    def model(self, request: Request) -> str | None:
+        return request.accelerator_type or self._spec.accelerator_type
+
+    def _suits(self, node_id: str, card: Card, limits: Sequence[Limit], request: Request) -> bool:
+        machine, model = self.surveys[node_id].machine, self.model(request)
+        memory = self.least_memory.get(model, self._spec.gpu_memory)
+        return (
+            allows([*limits, *request.limits], self._names[node_id], card)
+            and not (memory and card.total and card.total < memory)
+            and not (model and machine.is_mixed and not is_model(card, model))
+            and machine.grant != ()
+            and not machine.slurm_withholds(card)
+        )
+
+    def off_limits(self, request: Request) -> OffLimits:
+        key = self.model(request), repr(request.limits)
+        if key not in self._off_limits:
+            wrong: dict[str, set[str]] = {node_id: set() for node_id in self.gpu_nodes}
+            for node_id, ray_id in self._avoided:
+                wrong.get(node_id, set()).add(ray_id)
+            for node_id, each in self.surveys.items():
+                unsuited = (i for i, card in each.cards.items() if not self._suits(node_id, card, self.limits, request))
+                wrong.get(node_id, set()).update(unsuited)
+            nodes = {each for each in wrong if len(wrong[each]) >= self.count(each)} | self._avoided_nodes | self.silent
+            cards = {node_id: frozenset(ids) for node_id, ids in wrong.items() if ids and node_id not in nodes}
+            self._off_limits[key] = OffLimits(frozenset(nodes), cards)
+        return self._off_limits[key]
+
+    def usable_cards(self, node_id: str, request: Request) -> dict[str, Card]:
+        """By Ray's id."""
+        wrong = self.off_limits(request)
+        cards = self.surveys[node_id].cards if node_id in self.surveys and node_id not in wrong.nodes else {}
+        return {ray_id: card for ray_id, card in cards.items() if ray_id not in wrong.cards.get(node_id, ())}
+
+    def nodes(
+        self, request: Request, less_cards: Collection[CardKey] = (), less_nodes: Collection[str] = ()
+    ) -> list[Node]:
+        """The nodes, counting only usable cards, and not those given either."""
+        off_limits = self.off_limits(request)
+        result = []
+        for node_id, node in self._nodes.items():
+            wrong = {*off_limits.cards.get(node_id, ()), *(ray_id for each, ray_id in less_cards if each == node_id)}
+            is_out = node_id in off_limits.nodes or node_id in less_nodes
+            count = 0 if is_out else max(self.count(node_id) - len(wrong), 0)
+            result.append(replace(node, resources={**node.resources, "GPU": count}))
+        return result
+
+    def all_nodes(self) -> list[Node]:
+        """With all the cards that Ray has."""
+        return list(self._nodes.values())
+
+    def card_count(self, request: Request) -> int:
+        return int(sum(node.resources["GPU"] for node in self.nodes(request)))
+
+    def can_grow(self) -> bool:
+        """Whether an autoscaler may add cards that the run can use."""
+        lists = [each for each in self.limits if not isinstance(each, Excluded)]
+        by_name = any(isinstance(pin, dict) or all(isinstance(each, str) for each in pin) for pin in lists)
+        return not (by_name and self.surveys) and private.can_grow()

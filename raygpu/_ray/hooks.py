@@ -1,0 +1,89 @@
+"""Tools for leaning on Ray's private API: verify that a hook exists, and swap one for the length of a call."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from importlib import import_module
+from typing import Any
+
+import ray
+
+from raygpu.errors import Finding, RayGpuError, fault
+
+_FIRST_UNTESTED = (2, 62)
+TESTED_RAY = "ray>=2.55.1,<{}.{}".format(*_FIRST_UNTESTED)
+
+
+def unsupported(
+    found: str, fix: str = f'install a Ray that this raygpu was tested with: pip install "{TESTED_RAY}".'
+) -> RayGpuError:
+    return fault("unsupported-ray", found, fix)
+
+
+def untested_ray() -> Finding | None:
+    """A newer Ray is tried, as long as it has every hook."""
+    if tuple(map(int, re.findall(r"\d+", ray.__version__)[:2])) < _FIRST_UNTESTED:
+        return None
+    found = f"Ray {ray.__version__} is newer than any that raygpu was tested with. It has every hook, so it is tried."
+    return Finding("unsupported-ray", found, f'if anything seems wrong, upgrade raygpu, or pip install "{TESTED_RAY}".')
+
+
+def find(hook: str) -> Any:
+    """The object at "module:dotted.name". Raises `unsupported-ray`, so that nothing runs unguarded."""
+    module, _, path = hook.partition(":")
+    try:
+        return functools.reduce(getattr, path.split("."), import_module(module))
+    except (ImportError, AttributeError) as error:
+        if isinstance(error, ImportError) and not (error.name or "").startswith("ray"):
+            raise  # a missing dependency, not a missing hook
+        raise unsupported(f"Ray {ray.__version__} has no {module}.{path}.") from None
+
+
+def require(hooks: Iterable[str]) -> None:
+    for hook in hooks:
+        find(hook)
+
+
+def require_attributes(instance: object, names: Iterable[str]) -> None:
+    for name in names:
+        if not hasattr(instance, name):
+            raise unsupported(f"Ray {ray.__version__}'s {type(instance).__name__} has no {name}.")
+
+
+class Swap:
+    """Stands in for a function or class that Ray looks up in a module. Other threads keep getting Ray's."""
+
+    def __init__(self, hook: str) -> None:
+        self.hook = hook
+        self._current: ContextVar[Callable[..., Any] | None] = ContextVar(hook, default=None)
+        self._lock = threading.Lock()
+        self._users = 0
+        self._original: Any = None
+
+    @property
+    def active(self) -> bool:
+        return self._current.get() is not None
+
+    @contextlib.contextmanager
+    def using(self, replacement: Callable[..., Any]) -> Iterator[None]:
+        module_name, _, name = self.hook.partition(":")
+        module = import_module(module_name)
+        with self._lock:
+            if not self._users:
+                self._original = find(self.hook)
+                setattr(module, name, lambda *args, **kwargs: (self._current.get() or self._original)(*args, **kwargs))
+            self._users += 1
+        token = self._current.set(replacement)
+        try:
+            yield
+        finally:
+            self._current.reset(token)
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    setattr(module, name, self._original)

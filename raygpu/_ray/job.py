@@ -1,0 +1,56 @@
+"""Which cards the user has chosen with device_ids and exclude_device_ids, for a run or for the whole job."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import astuple, dataclass
+
+import ray
+
+from raygpu._core.limits import Excluded, Limit, Pin
+from raygpu._devices.ids import DeviceIds, parse_device_ids, parse_excluded_ids
+from raygpu._devices.nvml import Card
+from raygpu._ray import store
+
+_INHERITED = "RAYGPU_JOB_DEVICE_IDS"
+
+
+@dataclass(frozen=True)
+class Selection:
+    device_ids: DeviceIds | None = None
+    exclude_device_ids: Pin | None = None
+
+    @property
+    def limits(self) -> list[Limit]:
+        """Without "idle", which names no card."""
+        limits: list[Limit] = [Excluded(self.exclude_device_ids)] if self.exclude_device_ids else []
+        return limits if self.device_ids is None or self.device_ids == "idle" else [self.device_ids, *limits]
+
+
+def set_for_job(selection: Selection) -> None:
+    store.put(_key(), astuple(selection))
+
+
+def for_children(selection: Selection) -> dict[str, str]:
+    """The variable that carries it to a new job, which a task may start by running a script."""
+    return {_INHERITED: json.dumps(astuple(selection))}
+
+
+def of_job() -> Selection:
+    """What `raygpu.init` was given for a cluster that owns other cards too."""
+    allowed, excluded = store.get(_key()) or json.loads(os.environ.get(_INHERITED, "[null, null]"))
+    return Selection(allowed and parse_device_ids(allowed), excluded and parse_excluded_ids(excluded))
+
+
+def note_idle(card: Card) -> None:
+    """Note that this job has found a card idle, and so may be what is using it from now on."""
+    store.put(f"{_key()}/{card.uuid}", True)
+
+
+def was_idle(card: Card) -> bool:
+    return bool(store.get(f"{_key()}/{card.uuid}"))
+
+
+def _key() -> str:
+    return f"selection/{ray.get_runtime_context().get_job_id()}"

@@ -1,0 +1,141 @@
+"""What raygpu needs from Ray core, and Ray has no public API for."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ray
+
+from raygpu._ray.hooks import find
+
+HEAD_RESOURCE = "node:__internal_head__"
+HEAD_IN_A_GROUP = f"{HEAD_RESOURCE}_group_"
+"""How the name of that resource begins once a placement group holds it."""
+
+_FIND_ADDRESS = "ray._private.services:canonicalize_bootstrap_address"
+_NODE = "ray._private.worker:_global_node"
+_FREE = "ray._private.state:available_resources_per_node"
+_STATUS = "ray.autoscaler.v2.sdk:get_cluster_status"
+_STORE = "ray.experimental.internal_kv:_internal_kv_get"
+_V1_STATUS_KEY = "ray._private.ray_constants:DEBUG_AUTOSCALING_STATUS"
+_JOB_CONFIG = "ray._private.runtime_env.constants:RAY_JOB_CONFIG_JSON_ENV_VAR"
+_NVIDIA = "ray._private.accelerators.nvidia_gpu:NvidiaGPUAcceleratorManager"
+_MODEL = f"{_NVIDIA}._gpu_name_to_accelerator_type"
+HOOKS = (
+    _FIND_ADDRESS,
+    _NODE,
+    _FREE,
+    _STATUS,
+    _STORE,
+    "ray.experimental.internal_kv:_internal_kv_put",
+    "ray.experimental.internal_kv:_internal_kv_del",
+    _V1_STATUS_KEY,
+    _JOB_CONFIG,
+    _MODEL,
+    f"{_NVIDIA}.get_current_node_accelerator_type",
+    "ray._private.node:Node.kill_all_processes",
+    "ray._private.worker:global_worker.original_visible_accelerator_ids",
+)
+
+
+def would_attach(arguments: dict[str, Any]) -> bool:
+    """Whether `ray.init(**arguments)` joins a cluster, which RAY_ADDRESS or an earlier `ray start` can bring about."""
+    if arguments.get("address") not in (None, "local"):
+        return True
+    if arguments.get("address") == "local":
+        return False
+    try:
+        return find(_FIND_ADDRESS)(None, arguments.get("_temp_dir")) is not None
+    except (ValueError, OSError):  # RAY_ADDRESS is a URL or is wrong: `ray.init` will deal with it
+        return True
+
+
+def found_address() -> str:
+    """What `address="auto"` comes to. Raises ConnectionError if Ray knows of no cluster."""
+    address: str = os.environ.get("RAY_ADDRESS") or "auto"
+    return str(find(_FIND_ADDRESS)("auto")) if address == "auto" else address
+
+
+def is_worker() -> bool:
+    """Whether this process is one of Ray's workers, and not a driver."""
+    return ray.is_initialized() and bool(ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
+
+
+def raylet_entries() -> list[str] | None:
+    """The mask that this worker's node was started with, split as Ray splits it."""
+    # Private, but the variable itself is overwritten (or, before Ray 2.56, blanked) before any task runs.
+    entries: list[str] | None = ray._private.worker.global_worker.original_visible_accelerator_ids["GPU"]
+    return entries
+
+
+def started_here() -> bool:
+    """Whether this process started the cluster, and so gave it its mask."""
+    node = find(_NODE)
+    return node is not None and bool(node.is_head())
+
+
+def after_shutdown(callback: Callable[[], None]) -> None:
+    """Call back when `ray.shutdown()` ends the cluster that this process started."""
+    node = find(_NODE)
+    end = node.kill_all_processes
+
+    def kill_all_processes(*args: Any, **kwargs: Any) -> None:
+        del node.kill_all_processes
+        try:
+            end(*args, **kwargs)
+        finally:
+            callback()
+
+    node.kill_all_processes = kill_all_processes
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    """By node id. It lags the truth by a moment."""
+    free: dict[str, dict[str, float]] = find(_FREE)()
+    return free
+
+
+def can_grow() -> bool:
+    """Whether an autoscaler may add nodes. Ray names the type of a hand-started node after its id."""
+    kuberay = os.environ.get("KUBERAY_GEN_RAY_START_CMD", "").split()
+    if "--head" in kuberay:  # KubeRay gives every pod a type, but turns Ray's monitor off only for its own autoscaler
+        return any(word.startswith("--no-monitor") for word in kuberay)
+    status = find(_STATUS)(ray.get_runtime_context().gcs_address)
+    types = [node.ray_node_type_name for node in (*status.active_nodes, *status.idle_nodes)]
+    old = json.loads(find(_STORE)(find(_V1_STATUS_KEY)) or "{}")  # the v1 autoscaler keeps the types to itself
+    types += old.get("autoscaler_report", {}).get("active_nodes", ())
+    return bool(status.pending_launches) or any(name and not re.fullmatch(r"node_[0-9a-f]+", name) for name in types)
+
+
+def submission_id() -> str | None:
+    """The id of the `ray job submit` that this process is the driver of."""
+    job: str | None = json.loads(os.environ.get(find(_JOB_CONFIG), "{}")).get("metadata", {}).get("job_submission_id")
+    return job
+
+
+def entrypoint_gpus() -> float:
+    """What `ray job submit --entrypoint-num-gpus` has reserved for this driver. Its mask names those cards."""
+    stored = (job := submission_id()) and find(_STORE)(f"_ray_internal_job_info_{job}", namespace="job")
+    return float(json.loads(stored or "{}").get("entrypoint_num_gpus") or 0)
+
+
+@contextlib.contextmanager
+def first_card_is(model: str | None) -> Iterator[None]:
+    """Ray names a node's cards after NVML's card 0, even if that is masked out, and fails to start if it is lost."""
+    manager = find(_NVIDIA)
+    original = vars(manager)["get_current_node_accelerator_type"]
+    manager.get_current_node_accelerator_type = staticmethod(lambda: accelerator_type(model))
+    try:
+        yield
+    finally:
+        manager.get_current_node_accelerator_type = original
+
+
+def accelerator_type(model: str | None) -> str | None:
+    name: str | None = find(_MODEL)(model)
+    return name

@@ -1,0 +1,116 @@
+"""Carrying raygpu's code to workers that do not have it installed, or have another version."""
+
+from __future__ import annotations
+
+import functools
+import io
+import operator
+import sys
+import zipfile
+import zipimport
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import ray
+import wrapt
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+import raygpu
+from raygpu._devices import nvml
+from raygpu._ray.mailbox import on_node
+
+T = TypeVar("T")
+
+# Runs in the receiving process, before anything of raygpu's is unpickled there. An installed copy is used only if
+# every file is the same. The archive is a file with no name, at a path that child processes can open too.
+_UNPACK = """
+import importlib.util, os, sys, tempfile, zlib
+
+def is_installed():
+    found = importlib.util.find_spec("raygpu")
+    if not (found and found.origin and importlib.util.find_spec("pynvml") and importlib.util.find_spec("wrapt")):
+        return False
+    home = os.path.dirname(os.path.dirname(found.origin))
+    try:
+        return all(zlib.crc32(found.loader.get_data(os.path.join(home, name))) == crc for name, crc in checksums)
+    except OSError:
+        return False
+
+if "raygpu" not in sys.modules and not is_installed():
+    with tempfile.TemporaryFile() as file:
+        file.write(archive)
+        path = f"/proc/{os.getpid()}/fd/{os.dup(file.fileno())}"
+    sys.path[:] = [path, *sys.path, f"{path}/last"]
+"""
+
+
+@functools.cache
+def _contents() -> dict[str, Any]:
+    """The package and what Ray lacks of its dependencies as a zip, and a checksum for each of the package's files."""
+    loader = raygpu.__spec__.loader
+    data = Path(loader.archive).read_bytes() if isinstance(loader, zipimport.zipimporter) else _zipped()
+    files = zipfile.ZipFile(io.BytesIO(data)).infolist()
+    return {"archive": data, "checksums": [(f.filename, f.CRC) for f in files if f.filename.startswith("raygpu/")]}
+
+
+def _zipped() -> bytes:
+    package, buffer = Path(raygpu.__file__).parent, io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for path in sorted(package.rglob("*.py")):
+            archive.writestr(path.relative_to(package.parent).as_posix(), path.read_bytes())
+        for path in Path(wrapt.__file__).parent.glob("*.py"):  # the worker's own goes first, as others may use it
+            archive.writestr(f"last/wrapt/{path.name}", path.read_bytes())
+        if not nvml.old_binding():
+            archive.writestr("pynvml.py", Path(sys.modules["pynvml"].__file__ or "").read_bytes())
+    return buffer.getvalue()
+
+
+class _Unpack:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return exec, (_UNPACK, dict(_contents()))
+
+
+class _Parcel:
+    def __init__(self, content: Any) -> None:
+        self._content = content
+        self.__name__ = getattr(content, "__name__", type(content).__name__)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((_Unpack(), self._content), 1)  # pickle rebuilds the pair from left to right
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._content(*args, **kwargs)
+
+
+def shipped(content: T) -> T:
+    """Something that unpickles as `content`, wherever it is sent."""
+    return cast(T, _Parcel(content))
+
+
+def named_like(base: type, subclass: type[T]) -> type[T]:
+    """Ray shows an actor's class name in its logs, and Tune and RLlib make folder names from it."""
+    subclass.__name__ = base.__name__
+    subclass.__qualname__ = base.__qualname__
+    subclass.__doc__ = base.__doc__
+    return subclass
+
+
+@functools.cache
+def _caller(*, fresh: bool = False) -> Any:
+    def raygpu_call(function: Any, *args: Any) -> Any:
+        return function(*args)
+
+    return ray.remote(max_calls=int(fresh))(raygpu_call)
+
+
+def call_in(group: Any, function: Any, *args: Any) -> Any:
+    """Start one of raygpu's functions in a new process that holds a group's GPU. Returns the future."""
+    place = PlacementGroupSchedulingStrategy(group, 0)
+    return (
+        _caller(fresh=True).options(num_cpus=0, num_gpus=1, scheduling_strategy=place).remote(shipped(function), *args)
+    )
+
+
+def call_on(node_id: str, function: Any, *args: Any) -> Any:
+    """Start one of raygpu's functions on a node, holding no resource. Returns the future."""
+    return _caller().options(**on_node(node_id)).remote(shipped(function), *args)

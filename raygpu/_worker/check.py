@@ -1,0 +1,195 @@
+"""The check as a Ray worker runs it, before the user's code: assignment, allow-list, then CUDA."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import ray
+
+from raygpu._core.events import FROM_WORKERS, Check, Device, Fault, Usage, VariableSet, WorkerEvent
+from raygpu._core.plan import Plan
+from raygpu._devices.environment import set_variables
+from raygpu._devices.mask import MASK
+from raygpu._ray import private
+from raygpu._worker import assignment, numbering, probe, variables
+from raygpu._worker.context import Passed, context
+from raygpu._worker.cuda_check import CudaCheck
+from raygpu._worker.usage import Meter
+from raygpu._worker.watchdog import watchdog
+from raygpu.errors import RayGpuError
+
+_THREAD = "a thread"
+_REPEAT_S = 1.0  # calls that follow each other within this time are told as one
+
+
+class CheckFailed(Exception):
+    """Stops a process whose check has failed, or its parent. Its arguments are the verdicts."""
+
+    def __str__(self) -> str:
+        return "a GPU check failed"
+
+
+def require_passed() -> None:
+    if context.passed is None:
+        raise CheckFailed(*context.verdicts)
+
+
+def last_verdicts(_: object = None) -> list[Check]:
+    return context.verdicts
+
+
+def for_this_work() -> Passed | None:
+    """The check that was made for the worker, actor or task that is running now."""
+    passed = context.passed
+    if passed is None or passed.task_id is None:
+        return passed
+    has_same_cards = {each.ray_id for each in passed.devices} == set(map(str, ray.get_gpu_ids()))
+    return passed if has_same_cards and _task_id() in (passed.task_id, _THREAD) else None
+
+
+def _task_id() -> str | None:
+    """None in an actor, which keeps its cards. A task's own threads have no id, so they go by their cards."""
+    if not private.is_worker() or ray.get_runtime_context().get_actor_id():
+        return None
+    return ray.get_runtime_context().get_task_id() if threading.current_thread() is threading.main_thread() else _THREAD
+
+
+def check(plan: Plan, progress: Callable[[], int] = lambda: 0) -> list[Fault]:
+    """Carry out a plan, and post the verdict. `progress` counts the worker's reports so far.
+
+    A reused trial actor posts less, since each post costs milliseconds: its caller returns the verdict to Tune.
+    """
+    finish()
+    earlier = context.passed.devices if context.passed and context.passed.plan is plan and plan.mode == "worker" else ()
+    context.passed, context.verdicts = None, []
+    if context.variables:
+        context.variables.restore()
+    was_started = probe.is_started()
+    if plan.gpus:
+        verdict = _Check(plan, earlier).run()
+        if not verdict.faults:
+            meter = Meter(verdict.devices)
+            context.passed = Passed(plan, verdict.devices, meter, None if plan.mailbox else _task_id())
+            if plan.watch_use:
+                meter.watch(progress, tell_usage)
+        context.verdicts.append(verdict)
+        if verdict.faults or not earlier:
+            post(plan, verdict)
+    else:
+        set_variables({MASK: ""})
+        context.passed = Passed(plan)
+    if context.passed and plan.mailbox:
+        context.variables = variables.Watch(
+            lambda name, value: post(plan, VariableSet(plan.key, plan.role, name, value)),
+            context.passed.devices,
+            check_started_cuda=probe.is_started() and not was_started,
+        )
+    return [fault for each in context.verdicts for fault in each.faults]
+
+
+def check_for_verdicts(plan: Plan) -> list[Check]:
+    check(plan)
+    return context.verdicts
+
+
+def tell_usage(*, final: bool = False, conclusive: bool = True) -> None:
+    if (passed := context.passed) and passed.meter:
+        post(passed.plan, Usage(passed.plan.key, passed.plan.role, passed.meter.read(), final, conclusive))
+
+
+def finish(*, conclusive: bool = True) -> None:
+    """The work that the last check was for has ended."""
+    if (passed := context.passed) and passed.meter:
+        passed.meter.stop()
+        tell_usage(final=True, conclusive=conclusive)
+        context.passed = replace(passed, meter=None)
+
+
+def end_trial(*, conclusive: bool) -> None:
+    finish(conclusive=conclusive)
+    for callback in list(context.at_stop):
+        callback()
+
+
+def give_up(plan: Plan, error: RayGpuError) -> None:
+    """Post a fault that came to light after the check, while the work was being set up."""
+    devices = context.passed.devices if context.passed else ()
+    verdict = replace(opening(plan), state="done", devices=devices, faults=tuple(map(Fault, error.findings)))
+    context.verdicts.append(verdict)
+    post(plan, verdict)
+
+
+def post(plan: Plan, event: WorkerEvent, *, wait: bool = True) -> None:
+    if plan.mailbox is not None:
+        plan.mailbox.post(FROM_WORKERS, event, wait=wait)
+
+
+def opening(plan: Plan) -> Check:
+    """The status of a check that this process is about to begin."""
+    node_id = ray.get_runtime_context().get_node_id() if ray.is_initialized() else ""
+    host = socket.gethostname()
+    return Check(plan.key, plan.role, host, node_id, os.getpid(), "calling", time.time(), min(plan.gpus, 1))
+
+
+class _Check:
+    def __init__(self, plan: Plan, earlier: tuple[Device, ...]) -> None:
+        """`earlier` has the cards of this process's last check. With those known, the check is told as one call."""
+        self._plan, self._is_repeat = plan, bool(earlier) and not plan.isolate
+        self._status = replace(opening(plan), devices=earlier)
+        self._told_at = -math.inf
+
+    def run(self) -> Check:
+        plan = self._plan
+        if not ray.is_initialized():
+            return self._done([Fault(assignment.not_assigned(plan.gpus, 0))])
+        with self._guard():
+            machine = numbering.this_node()
+        devices, faults = assignment.assigned_devices(machine, plan)
+        visible = assignment.visible_entries()
+        sees_others = visible is None or len(visible) > len(devices)
+        self._status = replace(
+            self._status, devices=tuple(devices), sees_others=sees_others, driver=machine.inventory.driver
+        )
+        if not self._is_repeat:
+            self._tell("waiting")
+        if faults:
+            return self._done(faults)
+
+        cuda_check = CudaCheck(machine, devices, plan.settings, assignment.allow_list(plan.limits))
+        if plan.mode == "off" or not probe.is_started():
+            too_full = cuda_check.await_memory(lambda note: self._tell("waiting", note=note))
+            if plan.mode == "off":  # with no CUDA call to decide, NVML has to
+                return self._done(too_full)
+        if plan.mode == "subprocess" or plan.isolate:
+            faults = cuda_check.in_children()
+        if plan.mode == "worker" and not faults:
+            faults = cuda_check.in_process(self._guard, sees_others=sees_others)
+        return self._done(faults, devices=tuple(cuda_check.devices), torch=cuda_check.build.version)
+
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
+        if self._plan.mailbox is None:  # a process that raygpu did not start is not raygpu's to end
+            yield
+            return
+        self._tell("calling")
+        with watchdog(self._plan.settings.timeout_s):
+            yield
+
+    def _tell(self, state: Any, note: str = "") -> None:
+        """A call into the driver can crash the process before a post has left it, so that post is waited for."""
+        if state == self._status.state and not note and time.monotonic() - self._told_at < _REPEAT_S:
+            return
+        self._status, self._told_at = replace(self._status, state=state), time.monotonic()
+        post(self._plan, replace(self._status, note=note), wait=state == "calling")
+
+    def _done(self, faults: list[Fault], **changes: Any) -> Check:
+        seconds = time.time() - self._status.start
+        return replace(self._status, state="done", faults=tuple(faults), check_s=seconds, **changes)

@@ -1,0 +1,43 @@
+"""All that raygpu knows about the process that it is in, as one of Ray's workers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from raygpu._core.events import Check, Device
+from raygpu._core.plan import Plan
+
+if TYPE_CHECKING:
+    from raygpu._core.session import Session
+    from raygpu._worker.usage import Meter
+    from raygpu._worker.variables import Watch
+
+
+@dataclass(frozen=True, eq=False)
+class Passed:
+    """A check that this process has passed."""
+
+    plan: Plan
+    devices: tuple[Device, ...] = ()
+    meter: Meter | None = None
+    task_id: str | None = None
+    """Set where the check holds for one task only, as Ray may give this process other work afterwards."""
+
+
+@dataclass
+class WorkerContext:
+    passed: Passed | None = None
+    verdicts: list[Check] = field(default_factory=list)
+    """What the last check came to, for a session whose mailbox has lost it."""
+    variables: Watch | None = None
+    algorithms: list[Passed] = field(default_factory=list)
+    """The RLlib algorithms that this process has built itself and not stopped, oldest first."""
+    at_stop: list[Callable[[], None]] = field(default_factory=list)
+    """Called when a trial ends, since Ray ends its process without running exit handlers."""
+    session: Session | None = None
+    """In Train's controller, which serves one run."""
+
+
+context = WorkerContext()

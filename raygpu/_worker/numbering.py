@@ -1,0 +1,63 @@
+"""Which card each number means on this node. The first answer is stored, since numbers shift when a card is lost."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import ray
+
+from raygpu._devices.machine import Machine
+from raygpu._devices.nvml import Card
+from raygpu._ray import private, store
+
+Uuids = Mapping[str, str | None]
+"""By Ray's id."""
+
+
+def this_node() -> Machine:
+    """A worker's machine, with its raylet's mask."""
+    entries = private.raylet_entries()
+    return as_the_job_knows(Machine.here(None if entries is None else ",".join(entries)))
+
+
+def as_the_job_knows(machine: Machine) -> Machine:
+    """With `nvidia-smi`'s numbers as of the job's first look, which is what its device_ids meant."""
+    if not any(card.uuid for card in machine.cards):
+        return machine
+    context = ray.get_runtime_context()
+    key = f"numbers/{context.get_job_id()}/{context.get_node_id()}"
+    return machine.as_first_seen(store.first(key, [card.uuid for card in machine.cards]))
+
+
+def uuids_of_ray_ids(machine: Machine, *, ask_cuda: bool = True) -> Uuids:
+    """For the life of this node's raylet. Empty for as long as it could only be guessed."""
+    if stored := store.first(_key()):
+        return dict(stored)
+    count = len(machine.cards)
+    ray_ids = [str(number) for number in range(count)] if machine.mask is None else machine.mask.split(",")[:count]
+    cards = machine.surely_behind(ray_ids, ask_cuda=ask_cuda) or []
+    return remember({each: card.uuid if card else None for each, card in zip(ray_ids, cards, strict=False)})
+
+
+def remember(uuids: Uuids) -> Uuids:
+    return dict(store.first(_key(), uuids)) if any(uuids.values()) else {}
+
+
+def _key() -> str:
+    return f"ray-ids/{ray.get_runtime_context().get_node_id()}"
+
+
+def cards_of(machine: Machine, ray_ids: Sequence[str], uuids: Uuids, *, ask_cuda: bool = True) -> list[Card]:
+    """The cards behind Ray's ids. Where NVML does not know one, Ray's id stands in."""
+    present = {card.uuid: card for card in machine.cards if card.uuid}
+    if present and all(uuids.get(each) for each in ray_ids):
+        found: list[Card | None] = [
+            present.get(uuid) or Card(uuid=uuid, lost=not uuid.startswith("MIG-"))
+            for uuid in (str(uuids[each]) for each in ray_ids)
+        ]
+    else:
+        found = machine.behind(ray_ids, ask_cuda=ask_cuda)
+    return [
+        card or (Card(int(each)) if each.strip().isdecimal() and not machine.cards else Card(name=f"Ray's id {each}"))
+        for each, card in zip(ray_ids, found, strict=True)
+    ]

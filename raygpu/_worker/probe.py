@@ -1,0 +1,127 @@
+"""The CUDA calls of the check. This module observes; `diagnosis` explains."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from raygpu._core.plan import CheckSettings
+from raygpu._worker import torch_private
+
+_POLL_S = 0.5
+_ELEMENTS = 1024
+
+Stage = Literal["build", "init", "identity", "memory", "kernel", "result", "hang", "crash"]
+
+
+@dataclass(frozen=True)
+class Build:
+    """Which torch is installed. Reading this does not initialise CUDA."""
+
+    version: str | None = None
+    cuda: str | None = None
+    hip: str | None = None
+    architectures: tuple[str, ...] = ()
+    import_error: str | None = None
+
+    @property
+    def has_gpu_support(self) -> bool:
+        return bool(self.cuda or self.hip)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What went wrong, in torch's own words where it has any."""
+
+    stage: Stage
+    text: str = ""
+    ordinal: int | None = None
+    free: int | None = None
+
+
+def build() -> Build:
+    try:
+        import torch
+    except Exception as error:  # a broken installation can raise anything
+        return Build(import_error=f"{type(error).__name__}: {error}")
+    return Build(str(torch.__version__), torch.version.cuda, torch.version.hip, torch_private.architectures())
+
+
+def is_started() -> bool:
+    """Whether torch has initialised CUDA in this process."""
+    return "torch" in sys.modules and bool(sys.modules["torch"].cuda.is_initialized())
+
+
+def has_context(ordinal: int) -> bool:
+    return is_started() and torch_private.has_primary_context(ordinal)
+
+
+def probe(
+    ordinals: Sequence[int],
+    settings: CheckSettings,
+    guard: Callable[[], contextlib.AbstractContextManager[None]],
+    accept: Callable[[int, str | None], bool] = lambda ordinal, uuid: True,
+) -> list[Failure]:
+    """Start CUDA and compute on each card. Every call that may hang is made inside `guard()`.
+
+    `accept` sees each card's UUID before any context is made on it.
+    """
+    if not build().has_gpu_support:
+        return [Failure("build")]
+    import torch
+
+    deadline = time.monotonic() + settings.memory_wait_s
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns of an unsupported card; the kernel will say so for certain
+        try:
+            with guard():
+                torch.cuda.init()
+                count = torch.cuda.device_count()
+                uuids = {o: getattr(torch.cuda.get_device_properties(o), "uuid", None) for o in ordinals if o < count}
+        except Exception as error:
+            return [Failure("init", str(error))]
+        for ordinal in ordinals:
+            if ordinal not in uuids:
+                return [Failure("init", f"invalid device ordinal {ordinal}: CUDA sees {count} cards", ordinal)]
+            if not accept(ordinal, uuid := uuids[ordinal] and f"GPU-{uuids[ordinal]}"):
+                return [Failure("identity", uuid or "", ordinal)]
+        return [failure for ordinal in ordinals if (failure := _try_card(ordinal, settings, deadline, guard))]
+
+
+def _try_card(
+    ordinal: int, settings: CheckSettings, deadline: float, guard: Callable[[], contextlib.AbstractContextManager[None]]
+) -> Failure | None:
+    import torch
+
+    try:
+        while settings.memory:
+            with guard():
+                free, total = torch.cuda.mem_get_info(ordinal)
+            free += torch.cuda.memory_reserved(ordinal)  # a reused worker's own cache is free to it
+            if free >= settings.memory:
+                break
+            if total < settings.memory or time.monotonic() >= deadline:
+                return Failure("memory", ordinal=ordinal, free=free)
+            time.sleep(_POLL_S)
+        with guard(), torch.cuda.device(ordinal):
+            # Elementwise, because a matmul would leave a cuBLAS workspace behind. Reading back surfaces late errors.
+            untouched = not torch.cuda.max_memory_allocated(ordinal)
+            numbers = torch.arange(_ELEMENTS, dtype=torch.int32, device="cpu")
+            result = (numbers.to(f"cuda:{ordinal}") * 3 + 1).cpu().tolist()
+            torch.cuda.empty_cache()
+            if untouched:
+                torch.cuda.reset_peak_memory_stats(ordinal)
+            if settings.cap:
+                total = torch.cuda.get_device_properties(ordinal).total_memory
+                torch.cuda.set_per_process_memory_fraction(min(1.0, settings.cap / total), ordinal)
+    except Exception as error:
+        return Failure("kernel", str(error), ordinal)
+    for number, value in enumerate(result):
+        if value != number * 3 + 1:
+            return Failure("result", f"{number} * 3 + 1 came out as {value}", ordinal)
+    return None

@@ -1,0 +1,41 @@
+"""Whether a trial's process can serve the next trial, given what the last one left on its cards."""
+
+from __future__ import annotations
+
+import gc
+import sys
+
+from raygpu._devices.sizes import MIB
+from raygpu._worker import probe
+from raygpu._worker.context import context
+
+_WORKSPACES = 72 * MIB  # cuBLAS keeps up to 32 MiB for each thread, for the life of the process
+
+
+class Leftovers:
+    """A function should leave nothing. A class keeps its model on purpose, so it only must not grow or crowd."""
+
+    def __init__(self, *, keeps_state: bool) -> None:
+        self._keeps_state = keeps_state
+        self._first: dict[int, int] = {}
+
+    def are_too_large(self) -> bool:
+        """Frees what can be freed first, and lets the next trial's peak start from what is left."""
+        if context.passed is None or not probe.is_started():
+            return False
+        cuda, plan, too_large = sys.modules["torch"].cuda, context.passed.plan, False
+        try:
+            for ordinal in filter(probe.has_context, (device.ordinal for device in context.passed.devices)):
+                room = plan.settings.cap or cuda.get_device_properties(ordinal).total_memory * min(plan.gpus, 1)
+                slack = max(room / 100, _WORKSPACES)
+                if cuda.memory_allocated(ordinal) > slack:
+                    gc.collect()
+                with cuda.device(ordinal):
+                    cuda.empty_cache()
+                cuda.reset_peak_memory_stats(ordinal)
+                held = cuda.memory_allocated(ordinal)
+                expected = self._first.setdefault(ordinal, held) if self._keeps_state else 0
+                too_large |= held > min(expected + slack, room / 2)
+        except RuntimeError:  # the last trial has broken the context
+            return True
+        return too_large

@@ -1,0 +1,111 @@
+"""The roles of an algorithm that Tune did not start, and that so has a session of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import threading
+from collections.abc import Callable, Iterator, Mapping
+
+import ray
+
+from raygpu._core.capacity import Request, with_accelerator
+from raygpu._core.plan import Launch, Plan
+from raygpu._driver.context import driver
+from raygpu._driver.run import Run
+from raygpu._driver.settings import conflict
+from raygpu._worker.context import Passed, context
+from raygpu._worker.current_device import calling
+from raygpu.errors import RayGpuError
+from raygpu.rllib._config import RoleResources
+from raygpu.rllib._local import LocalLearner
+from raygpu.rllib._roles import Roles, Start
+
+_POLL_S = 0.5
+
+
+class OwnRoles(Roles):
+    def __init__(self, run: Run, resources: RoleResources, whole: Request | None) -> None:
+        """`whole` is what all the roles need at once."""
+        self._run, self._session, self._whole = run, run.session, whole
+        self._accelerator_type = resources.accelerator_type
+        self._started: list[Launch] = []
+        self._local = LocalLearner(run, resources) if whole and resources.gpus and not resources.learners else None
+        self.devices = self._local.devices if self._local else ()
+        self._passed = Passed(Plan(resources.gpus), self.devices)
+        context.algorithms.append(self._passed)
+        run.on_close.callback(context.algorithms.remove, self._passed)
+        run.in_ray.callback(self.read)
+
+    def launch(
+        self, role: str, bundle: Mapping[str, float], count: int = 1, *, sees_own_cards_only: bool = False
+    ) -> Launch:
+        model, gpus = self._accelerator_type, bundle.get("GPU", 0)
+        request = Request([with_accelerator(bundle, model) if model else bundle] * count)
+        outer, trial = ray.util.get_current_placement_group(), context.passed
+        is_placed = not gpus or (outer is not None and any(each.get("GPU") for each in outer.bundle_specs[1:]))
+        # Under `raygpu run` the script did not ask for both GPUs, and its trials may hold every card.
+        if not is_placed and trial and (trial.plan.by_default or (driver.flags.installed and outer and trial.devices)):
+            raise conflict(
+                f"the {role} needs a GPU of its own, inside a trial that raygpu gave one already.",
+                "give the algorithm itself to gpu_tuner, or give the tuner resources={'gpus_per_worker': 0}.",
+            )
+        place = None if is_placed else request
+        return self._session.launch(
+            role, gpus, self._whole or request, place, role=role, sees_own_cards_only=sees_own_cards_only
+        )
+
+    def start(self, launch: Launch, start: Start) -> Launch:
+        self._started = [each for each in self._started if each is not launch]
+        self._started.append(launch := self._session.start(launch, start))
+        return launch
+
+    def await_check(self, launch: Launch, is_done: Callable[[], bool]) -> None:
+        self._session.await_checks(launch, is_done, until_a_fault=True)
+
+    def has_failed(self, launch: Launch) -> bool:
+        return self._session.has_failed(launch)
+
+    @contextlib.contextmanager
+    def ending_if_stuck(self, launch: Launch) -> Iterator[None]:
+        over = threading.Event()
+
+        def watch() -> None:
+            self._session.await_checks(launch, lambda: over.wait(_POLL_S))
+            if launch.group and not over.is_set():
+                self._session.cluster.placer.give_back(launch.group)  # which ends the processes in it
+
+        (thread := threading.Thread(target=watch, name="raygpu-watcher", daemon=True)).start()
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join()
+
+    def read(self) -> None:
+        self._session.read()
+        self._session.raise_error()
+        for launch in self._started:
+            if self._session.has_news(launch) and not self.has_failed(launch):  # a restart that went well
+                self._session.passes(launch)
+
+    def trained(self) -> None:
+        self._session.read()
+        if self._local:
+            self._local.trained()
+
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[None]:
+        """If it is the last call, and fails, then so has the run."""
+        try:
+            with calling(self._passed):
+                yield
+        except BaseException as error:
+            # A copy, since the traceback would keep a dropped algorithm alive, and with it its cards.
+            is_plain = isinstance(error, RayGpuError | KeyboardInterrupt | SystemExit)
+            self._run.last_error = copy.copy(error) if is_plain else RuntimeError()
+            raise
+        self._run.last_error = None
+
+    def close(self) -> None:
+        self._run.close()

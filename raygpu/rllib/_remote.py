@@ -1,0 +1,157 @@
+"""Starting remote learners and env runners: each on a placed card, checked before its model is built.
+
+No hook goes into a config, because RLlib pickles configs into checkpoints.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray.rllib.env.env_runner_group import EnvRunnerGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from raygpu._core.events import Check
+from raygpu._core.plan import Launch, Plan
+from raygpu._ray import hooks
+from raygpu._ray.shipping import named_like, shipped
+from raygpu._worker import check as worker
+from raygpu.rllib import _private
+from raygpu.rllib._roles import Roles
+
+_POLL_S = 0.25
+_Executor: Any = hooks.find(_private.EXECUTOR.hook)
+
+
+@contextlib.contextmanager
+def posing_as(instance: Any, cls: type) -> Iterator[None]:
+    """RLlib writes `type(self)` into a checkpoint, which must open without raygpu."""
+    own, instance.__class__ = instance.__class__, cls
+    try:
+        yield
+    finally:
+        instance.__class__ = own
+
+
+def _checked(base: Any, plan: Plan, *, numbered: bool = False) -> Any:
+    """A subclass that is checked whenever it is constructed, restarts included. It is pickled by value."""
+    check, require_passed, pose = shipped(worker.check), shipped(worker.require_passed), shipped(posing_as)
+    parcel = shipped(plan)
+
+    class Checked(base):  # type: ignore[misc]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            if not check(replace(parcel, role=f"{parcel.role} {os.getpid()}") if numbered else parcel):
+                super().__init__(*args, **kwargs)
+            elif ray.get_runtime_context().was_current_actor_reconstructed:
+                require_passed()  # or RLlib would take it for healthy; at a first start, its parent asks
+
+        def save_to_path(self, *args: Any, **kwargs: Any) -> Any:
+            with pose(self, base):
+                return base.save_to_path(self, *args, **kwargs)
+
+    return named_like(base, Checked)
+
+
+class Learners(_Executor):  # type: ignore[misc]
+    def __init__(self, roles: Roles, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        hooks.require_attributes(self, _private.EXECUTOR_ATTRIBUTES)
+        self._roles = roles
+
+    def start(self, *, train_cls: Any, **arguments: Any) -> None:
+        bundle = {name: amount for name, amount in self._resources_per_worker.items() if amount}
+        launch, ray_start = self._roles.launch("learner", bundle, self._num_workers), super().start
+        if not launch.plan.gpus:
+            ray_start(train_cls=_checked(train_cls, launch.plan), **arguments)
+            return
+        errors: dict[Launch, Exception] = {}
+
+        def start(launch: Launch) -> Sequence[Check] | None:
+            self._placement_group = launch.group
+            checked = _checked(train_cls, launch.plan, numbered=self._num_workers > 1)
+            try:  # the hook runs on every learner before the process group is made
+                with self._roles.ending_if_stuck(launch):
+                    ray_start(worker.require_passed, train_cls=checked, **arguments)
+            except ray.exceptions.RayError as error:
+                errors[launch], cause = error, getattr(error, "cause", None)
+                return cause.args if isinstance(cause, worker.CheckFailed) else None
+            return ()
+
+        if error := errors.get(self._roles.start(launch, start)):  # one that no check explains
+            raise error
+
+
+class Runners(EnvRunnerGroup):
+    def __init__(self, roles: Roles, **arguments: Any) -> None:
+        self._roles = roles
+        self._role = "evaluation runner" if arguments["config"].in_evaluation else "env runner"
+        self._launches: dict[int, Launch] = {}
+        self._arguments: dict[int, dict[str, Any]] = {}
+        super().__init__(**arguments)
+
+    @property
+    def on_gpu(self) -> bool:
+        return bool(self._launches)
+
+    def _make_worker(self, **arguments: Any) -> Any:
+        index = arguments["worker_index"]
+        if index == 0:
+            return super()._make_worker(**arguments)
+        hooks.require_attributes(self, _private.GROUP_ATTRIBUTES)
+        options: Any = self._remote_args
+        bundle = {"GPU": options["num_gpus"], "CPU": options["num_cpus"], **(options["resources"] or {})}
+        # Since Ray 2.56 a process that reserved no GPU still sees them all, so a CPU runner gets a plan too.
+        launch = self._roles.launch(
+            f"{self._role} {index}", {name: n for name, n in bundle.items() if n}, sees_own_cards_only=True
+        )
+        if launch.plan.gpus:
+            self._launches[index], self._arguments[index] = launch, arguments
+        return self._make_checked(launch, arguments)
+
+    def _make_checked(self, launch: Launch, arguments: dict[str, Any]) -> Any:
+        own: Any = self.env_runner_cls, self._remote_args
+        self.env_runner_cls = _checked(own[0], launch.plan)
+        if launch.group:
+            self._remote_args = {**own[1], "scheduling_strategy": PlacementGroupSchedulingStrategy(launch.group)}
+        try:
+            return super()._make_worker(**arguments)
+        finally:
+            self.env_runner_cls, self._remote_args = own
+
+    def add_workers(self, num_workers: int, validate: bool = False) -> None:
+        """RLlib swallows a runner's failure to start, so each verdict is awaited before it can."""
+        known = set(self._launches)
+        super().add_workers(num_workers, validate=False)
+        for index in sorted(set(self._launches) - known):
+            self._start(index)
+        super().add_workers(0, validate=validate)
+
+    def mend(self) -> None:
+        """Replace the runners that Ray has restarted, and whose check then failed."""
+        for index in self._launches:
+            if self._roles.has_failed(self._launches[index]):
+                self._start(index)
+                self._worker_manager.set_actor_state(index, healthy=False)  # so that RLlib sends it the weights
+
+    def _start(self, index: int) -> None:
+        hooks.require_attributes(self._worker_manager, _private.ACTOR_MANAGER_ATTRIBUTES)
+        actors: Any = self._worker_manager._actors
+
+        def start(launch: Launch) -> Sequence[Check] | None:
+            if launch is not self._launches[index]:  # the first one's actor is there already
+                ray.kill(actors[index])
+                actors[index] = self._make_checked(launch, self._arguments[index])
+            future = actors[index].__ray_call__.remote(worker.last_verdicts)
+            self._roles.await_check(launch, lambda: bool(ray.wait([future], timeout=_POLL_S)[0]))
+            try:
+                return list(ray.get(future, timeout=0))
+            except ray.exceptions.GetTimeoutError:  # the mailbox has told of a fault
+                return ()
+            except ray.exceptions.RayActorError:
+                return None
+
+        self._launches[index] = self._roles.start(self._launches[index], start)
