@@ -1,0 +1,166 @@
+"""A cluster, a mailbox and a clock for a session, with no Ray. One node has all the cards."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from raygpu import Finding, GpuSpec
+from raygpu._core.events import FROM_WORKERS, Check, Device, Fault
+from raygpu._core.record import Record
+from raygpu._core.session import Session
+from raygpu._devices.nvml import Card
+from raygpu.errors import error_for
+
+
+class Clock:
+    now = 1000.0
+
+    def time(self):
+        return self.now
+
+    monotonic = time
+
+    def sleep(self, seconds):
+        self.now += max(seconds, 0.25)
+        assert self.now < 100_000, "the session waits for ever"
+
+
+class Mailbox:
+    def __init__(self, clock):
+        self.clock, self.losses, self.topics = clock, 0, {}
+
+    def post(self, topic, event, wait=True):
+        self.topics.setdefault(topic, []).append((self.clock.now, event))
+
+    def drain(self, topic):
+        return self.topics.pop(topic, [])
+
+    def die(self):
+        self.topics.clear()
+        self.losses += 1
+
+
+@dataclass(eq=False)
+class Group:
+    cards: list
+    rests_until: float | None = None
+
+
+class Cluster:
+    """It is its own placer, and hands out the lowest free cards, as Ray does."""
+
+    is_steering = False
+
+    def __init__(self, allowed, clock):
+        self.placer, self.clock, self.allowed = self, clock, list(allowed)
+        self.limits, self.causes, self.avoided = (tuple(allowed),), [], set()
+        self.wanted, self.groups, self.colleagues, self.bad = Counter(), [], set(), set()
+
+    def usable(self, less=()):
+        return [card for card in self.allowed if ("node", str(card)) not in {*self.avoided, *less}]
+
+    def free(self):
+        return [c for c in self.usable() if c not in self.colleagues and not any(c in g.cards for g in self.groups)]
+
+    @property
+    def in_use(self):
+        return bool(self.groups)
+
+    def ask(self, request):
+        self.wanted[request] += 1
+
+    def withdraw(self, request):
+        self.wanted -= Counter([request])
+
+    def poll(self):
+        self.groups = [each for each in self.groups if (each.rests_until or float("inf")) > self.clock.now]
+
+    def unmet(self):
+        return [request for request in self.wanted if not self.is_ready(request)]
+
+    def is_ready(self, request):
+        return len(self.free()) >= request.gpus
+
+    def take(self, request):
+        self.withdraw(request)
+        self.groups.append(Group(self.free()[: int(request.gpus)]))
+        return self.groups[-1]
+
+    def give_back(self, group, rest_s=0, reuse=False):
+        group.rests_until = self.clock.now + rest_s
+        self.poll()
+
+    def close(self, keep_lent=False):
+        self.groups = [each for each in self.groups if each.rests_until is None]  # a lent group shows as a leak
+
+    def admit(self, request, copies):
+        if len(self.usable()) < request.gpus:
+            raise error_for([*self.causes, Finding("insufficient-resources", "", "")])
+
+    def fits_without(self, request, cards, nodes):
+        return not nodes and len(self.usable(cards)) >= request.gpus
+
+    def avoid(self, cards, nodes, causes):
+        self.avoided |= {*cards, *(("node", str(card)) for card in self.allowed if nodes)}
+        self.causes += [each for each in causes if each not in self.causes]
+
+    def has_cards(self, request):
+        return bool(self.usable())
+
+    def card_fails(self, group, plan):
+        self.avoid([("node", str(card)) for card in group.cards if card in self.bad], [], [])
+        return group.cards[0] in self.bad
+
+    def cap(self, request):
+        return {"A100": 40}.get(request.accelerator_type)
+
+    def description(self, request):
+        return "the cards"
+
+    def shortage(self, request):
+        return "they are busy."
+
+    def verify_limits(self):
+        pass
+
+    def refuse_deadlock(self, waiting):
+        if all(request.gpus > len(self.allowed) for _, request in waiting):
+            raise error_for([Finding("insufficient-resources", "", "")])
+
+
+class World:
+    """A session with its fakes and its record."""
+
+    def __init__(self, allowed=(1, 2), **spec):
+        self.clock, self.events, self._pid = Clock(), [], 0
+        self.mailbox, self.cluster = Mailbox(self.clock), Cluster(allowed, self.clock)
+        self.record = Record(GpuSpec(**spec), {}, self.clock.now)
+        self.session = Session(self.record.report.spec, self.cluster, self.mailbox, self.emit, self.clock)
+
+    def emit(self, event):
+        self.events.append(event)
+        self.record.add(event)
+
+    def check(self, launch, code=None, state="done", card=None, role=None, sure=True, **fields):
+        """What a new worker process on the launch's card would post."""
+        card = launch.group.cards[0] if card is None else card
+        faults = (Fault(Finding(code, "found", "fix", "host", card), (str(card),), sure),) if code else ()
+        self._pid += 1
+        device, role = Device(str(card), 0, Card(card, f"GPU-{card}")), role or launch.plan.role
+        return Check(
+            launch.plan.key,
+            role,
+            "host",
+            "node",
+            self._pid,
+            state,
+            self.clock.now,
+            1,
+            (device,),
+            False,
+            faults,
+            **fields,
+        )
+
+    def post(self, event):
+        self.mailbox.post(FROM_WORKERS, event)
+        return event

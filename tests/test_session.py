@@ -1,0 +1,356 @@
+"""The session's decisions, with no Ray."""
+
+from dataclasses import replace
+
+import pytest
+from fakes import Group, World
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from raygpu import RayGpuError
+from raygpu._core.capacity import Request, one_card
+from raygpu._core.events import InnerTrainer, Said, Usage, Use, VariableSet, Warned
+from raygpu._core.limits import Excluded, allows
+from raygpu._devices.nvml import Card
+
+ONE = one_card()
+
+
+def launch(world, unit="unit", request=ONE):
+    return world.session.launch(unit, 1, request, request, role="worker")
+
+
+def start(world, codes, request=ONE):
+    """Start a unit on cards that give these faults. Returns the cards that were tried."""
+
+    def attempt(launch):
+        tried.append(card := launch.group.cards[0])
+        return [world.check(launch, codes.get(card))]
+
+    tried = []
+    world.session.start(launch(world, request=request), attempt)
+    return tried
+
+
+def texts(world, kind=Said):
+    return [each.text if kind is Said else each.findings[0].code for each in world.events if isinstance(each, kind)]
+
+
+def test_a_faulty_card_is_left_for_another_and_its_group_is_given_back():
+    world = World()
+    assert start(world, {1: "device-fault"}) == [1, 2]
+    assert [group.cards for group in world.cluster.groups] == [[2]]
+    assert [(each.started, each.retries) for each in world.record.report.attempts] == [(False, 0), (True, 1)]
+    assert "avoiding the card from now on" in texts(world)[0]
+
+
+def test_the_only_card_is_retried_after_growing_pauses_and_then_the_run_stops():
+    world = World([1])
+    with pytest.raises(RayGpuError, match=r"(?s)^\[no-device\].*was not started"):
+        start(world, {1: "no-device"})
+    starts = [each.start for each in world.record.report.attempts]
+    assert [later - earlier for earlier, later in zip(starts, starts[1:], strict=False)] == [0.5, 1, 2]  # noqa: RUF007
+
+
+@pytest.mark.parametrize(("bad", "falls_back"), [({1, 2}, True), ({1}, False)])
+def test_the_cpu_is_taken_only_once_every_card_has_failed(bad, falls_back):
+    def run():
+        return "cpu" if world.session.on_cpu else start(world, {1: "device-fault"}, Request([{"GPU": 1}] * 2))
+
+    world = World(fallback="cpu")
+    world.cluster.bad = bad
+    world.cluster.take = lambda request, take=world.cluster.take: world.cluster.withdraw(request) or take(ONE)
+    if falls_back:
+        assert (world.session.attempt(run), texts(world, Warned)) == ("cpu", ["device-fault"])
+    else:
+        with pytest.raises(RayGpuError, match="device-fault"):
+            world.session.attempt(run)
+
+
+def test_without_the_fallback_no_cpu_is_taken():
+    world = World([1])
+    with pytest.raises(RayGpuError):
+        world.session.attempt(lambda: start(world, {1: "device-fault"}))
+    assert not world.session.on_cpu
+
+
+def test_a_failure_in_the_driver_is_neither_retried_nor_excused():
+    world = World(fallback="cpu")
+    first = launch(world)
+    with pytest.raises(RayGpuError, match="Restart Python") as caught:
+        world.session.passes(first, [world.check(first, "no-device", in_driver=True)])
+    assert not caught.value.no_usable_gpu
+
+
+@pytest.mark.parametrize(("silent_s", "code"), [(1, "cuda-error"), (121, "check-timeout")])
+def test_a_worker_that_ends_inside_a_cuda_call_crashed_or_hung(silent_s, code):
+    world = World()
+    world.post(world.check(first := launch(world), state="calling"))
+    world.clock.sleep(silent_s)
+    assert not world.session.passes(first, ended=True)
+    assert world.record.report.attempts[0].findings[0].code == code
+
+
+@pytest.mark.parametrize("mailbox_dies", [False, True])
+def test_a_call_is_stuck_after_the_timeout_unless_its_end_may_have_been_lost(mailbox_dies):
+    world = World()
+    world.post(world.check(first := launch(world), state="calling"))
+    world.session.read()
+    world.clock.sleep(124)
+    assert not world.session.has_failed(first)
+    if mailbox_dies:
+        world.mailbox.die()
+    world.clock.sleep(2)
+    world.session.read()
+    assert world.session.has_failed(first) != mailbox_dies
+
+
+def test_a_verdict_that_comes_twice_counts_once():
+    world = World()
+    verdict = world.check(first := launch(world))
+    assert world.session.passes(first, [verdict])
+    world.post(replace(verdict, state="calling"))
+    world.post(verdict)
+    assert world.session.passes(first, ended=True)
+    assert len(world.record.report.attempts) == 1
+
+
+def test_a_rank_is_not_blamed_for_its_neighbours_card():
+    world = World([1, 2, 3])
+    group = launch(world, request=Request([{"GPU": 1}] * 2))
+    checks = [
+        world.check(group, "device-fault", card=1, role="a"),
+        world.check(group, "no-device", card=2, role="b", sure=False),
+    ]
+    assert not world.session.passes(group, checks)
+    assert [(len(each.findings), each.started) for each in world.record.report.attempts] == [(1, False), (0, False)]
+    assert world.cluster.usable() == [2, 3]
+
+
+def test_a_wait_is_announced_and_ends_at_its_limit():
+    world = World(wait_timeout_s=40)
+    world.cluster.colleagues = {1, 2}
+    with pytest.raises(RayGpuError, match="wait-timeout"):
+        launch(world)
+    assert texts(world) == ["waiting for 5 s: they are busy.", "waiting for 35 s: they are busy."]
+
+
+@pytest.mark.parametrize(
+    ("if_unused", "conclusive", "warnings", "used"),
+    [("warn", True, 1, "no"), ("warn", False, 0, "unknown"), ("ignore", True, 0, "no"), ("error", True, 0, "no")],
+)
+def test_an_unused_card_draws_one_warning_or_the_error(if_unused, conclusive, warnings, used):
+    world = World(if_unused=if_unused)
+    launches = [launch(world, unit) for unit in "ab"]
+    for each in launches:
+        assert world.session.passes(each, [world.check(each)])
+    for each in launches:
+        world.post(Usage(each.plan.key, "worker", (Use("no"),), True, conclusive))
+    world.session.read()
+    assert (texts(world, Warned), bool(world.session.error)) == (["gpu-unused"] * warnings, if_unused == "error")
+    assert [(each.cards[0].used, bool(each.end)) for each in world.record.report.attempts] == [(used, True)] * 2
+
+
+def test_trials_that_wait_for_trainers_are_looked_at_again_when_one_goes():
+    world = World()
+    small, large = launch(world), world.session.launch("in setup()", 1, ONE)
+    world.post(InnerTrainer(small.plan.key, ({"GPU": 1},)))
+    world.post(InnerTrainer(large.plan.key, ({"GPU": 9},)))
+    world.session.read()
+    large.group = world.cluster.take(ONE)
+    world.session.read()
+    assert not world.session.error
+    world.session.release(small)
+    world.session.read()
+    assert world.session.error.code == "insufficient-resources"
+
+
+def test_a_learner_in_the_driver_moves_to_a_free_card_while_the_failed_one_rests():
+    def attempt(launch):
+        tried.append(card := launch.group.cards[0])
+        return [world.check(launch, "device-busy" if card == 1 else None)]
+
+    world, tried = World(), []
+    world.session.start(launch(world), attempt, in_group=False)
+    assert tried == [1, 2]
+
+
+def test_an_attempt_ends_with_its_release_or_else_with_the_run():
+    world = World()
+    released, left = launch(world, "a"), launch(world, "b")
+    for each in released, left:
+        world.session.passes(each, [world.check(each)])
+    world.session.release(released)
+    assert [uuid for _, uuid, _ in world.session.running.shares()] == ["GPU-2"]
+    world.record.close(2000, None, interrupted=False)
+    assert [each.end for each in world.record.report.attempts] == [1000, 2000]
+
+
+def test_each_plan_has_the_cap_of_its_own_model():
+    session = World().session
+    assert [session.launch("unit", 1, one_card(model)).plan.settings.cap for model in ("A100", "T4")] == [40, None]
+
+
+def test_a_crash_in_sight_of_other_cards_blames_none_and_the_next_check_tries_each_alone():
+    world = World(max_retries=1)
+    world.post(replace(world.check(first := launch(world), state="calling"), sees_others=True))
+    assert not world.session.passes(first, ended=True)
+    assert (first.plan.isolate, launch(world).plan.isolate, world.cluster.usable()) == (False, True, [1, 2])
+
+
+def test_a_worker_that_ray_restarts_in_mid_call_has_crashed():
+    world = World()
+    first = launch(world)
+    for _ in range(2):
+        world.post(world.check(first, state="calling"))
+    world.session.read()
+    assert world.session.has_failed(first)
+
+
+def test_once_work_has_started_the_cpu_is_not_taken_and_the_error_says_how_to_resume():
+    world = World([1], fallback="cpu")
+    world.session.how_to_resume = "Restore it."
+    world.session.release(world.session.start(launch(world), lambda each: [world.check(each)]))
+    with pytest.raises(RayGpuError, match=r"Restore it\.$"):
+        world.session.attempt(lambda: start(world, {1: "device-fault"}))
+    assert not world.session.on_cpu
+
+
+def test_a_queue_behind_the_runs_own_work_is_no_wait_and_each_wait_is_timed_anew():
+    world = World([1], wait_timeout_s=10)
+    world.cluster.ask(ONE)
+    for colleagues, own in [({1}, False), (set(), True), (set(), True), (set(), True), ({1}, False), ({1}, False)]:
+        world.cluster.colleagues, world.cluster.groups = colleagues, [Group([1])] * own
+        world.session.serve_queue()
+        world.clock.sleep(8)
+    with pytest.raises(RayGpuError, match="wait-timeout"):
+        world.session.serve_queue()
+
+
+def test_a_queued_request_that_no_longer_fits_ends_the_run():
+    world = World()
+    world.cluster.ask(Request([{"GPU": 2}]))
+    start(world, {1: "device-fault"})
+    with pytest.raises(RayGpuError, match=r"(?s)^\[device-fault\].*insufficient-resources"):
+        world.session.serve_queue()
+
+
+@pytest.mark.parametrize(("keys", "warnings"), [({}, 1), ({"mig": True}, 0), ({"time_sliced": True}, 0)])
+def test_two_nodes_on_one_card_draw_a_warning_unless_it_is_divided(keys, warnings):
+    world = World()
+    for node_id in "abc":
+        world.session.running.saw_cards(node_id, "host", [Card(0, "GPU-a", **keys)])
+    assert texts(world, Warned) == ["shared-device"] * warnings
+
+
+def test_an_exclusion_wins_over_the_allow_list_on_its_own_node_only():
+    limits = [(1, 2), Excluded({"here": (2,)})]
+    assert [[n for n in range(4) if allows(limits, [node], Card(n))] for node in ("here", "there")] == [[1], [1, 2]]
+
+
+def test_each_variable_that_is_set_in_vain_is_named_once():
+    world = World()
+    key = launch(world).plan.key
+    for name in ["CUDA_VISIBLE_DEVICES", "CUDA_LAUNCH_BLOCKING"] * 2:
+        world.post(VariableSet(key, "worker", name, "1"))
+    world.session.read()
+    assert (len(texts(world)), texts(world, Warned)) == (1, ["late-setting"])
+
+
+FAULTS = st.sampled_from(["no-device", "device-fault", "low-memory", "check-timeout", "forbidden-device", "no-driver"])
+MOST_ATTEMPTS = 25  # for a trial: its own budget, and what each card may cost before it is avoided
+
+
+class Sweep(RuleBasedStateMachine):
+    """Drives a session as Tune's adapter does, while workers fail, die and hang, and the mailbox is lost."""
+
+    @initialize(allowed=st.sets(st.integers(0, 3), min_size=1), retries=st.integers(0, 3), trials=st.integers(1, 4))
+    def begin(self, allowed, retries, trials):
+        self.world = World(sorted(allowed), max_retries=retries, check_timeout_s=10)
+        self.session, self.cluster = self.world.session, self.world.cluster
+        self.queue, self.checking, self.running = list(range(trials)), [], []
+        self.runs, self.attempts, self.error = [], [0] * trials, None
+        for _ in self.queue:
+            self.cluster.ask(ONE)
+
+    def step(self, function, *arguments):
+        with self.session.deferring():
+            function(*arguments)
+        self.error = self.error or self.session.error
+
+    @precondition(lambda self: not self.error)
+    @rule()
+    def place(self):
+        self.step(self.session.serve_queue)
+        if self.queue and not self.error and self.cluster.is_ready(ONE):
+            self.checking.append(new := self.session.launch(self.queue.pop(0), 1, ONE))
+            self.attempts[new.unit] += 1
+            new.group = self.cluster.take(ONE)
+            assert [card for card in range(4) if allows(new.plan.limits, ["host"], Card(card))] == self.cluster.allowed
+
+    @precondition(lambda self: self.checking and not self.error)
+    @rule(code=st.none() | FAULTS, fate=st.sampled_from(["answers", "answers", "is lost", "dies", "hangs"]))
+    def check(self, code, fate):
+        current = self.checking.pop(0)
+        verdict = self.world.check(current, code)
+        self.world.post(replace(verdict, state="calling", faults=()))
+        if fate == "hangs":
+            self.world.clock.sleep(16)
+        elif fate != "dies":
+            self.session.read()
+            self.world.post(verdict)
+        if fate == "is lost":
+            self.world.mailbox.die()
+        asked = fate in ("answers", "is lost") and self.session.may_lack_verdict(current)
+        self.step(lambda: self.session.passes(current, [verdict] * asked, ended=fate != "hangs"))
+        assert current.failed == (code is not None or fate in ("dies", "hangs"))
+        if current.failed:
+            self.session.release(current, keep_group=True)
+            self.queue.append(current.unit)
+            self.cluster.ask(ONE)
+        else:
+            self.runs.append(current.unit)
+            self.running.append(current)
+
+    @precondition(lambda self: self.running)
+    @rule(has_bug=st.booleans())
+    def finish(self, has_bug):
+        current = self.running.pop(0)
+        self.world.post(Usage(current.plan.key, "", (Use("no" if has_bug else "yes"),), True, not has_bug))
+        assert self.error or self.session.passes(current, ended=True), "the user's own error must not be retried"
+        self.session.release(current, keep_group=True)
+
+    @rule(seconds=st.sampled_from([1, 40]), taken=st.sets(st.integers(0, 3)))
+    def time_passes(self, seconds, taken):
+        self.world.clock.sleep(seconds)
+        self.cluster.colleagues = taken
+
+    @invariant()
+    def code_runs_once_and_only_after_a_passed_check(self):
+        started = [each for each in self.world.record.report.attempts if each.started]
+        assert len(self.runs) == len(set(self.runs)) == len(started)
+        assert not any(each.findings for each in started)
+        assert max(self.attempts) <= MOST_ATTEMPTS
+
+    def teardown(self):
+        """Whatever came before, the sweep ends even if every check fails from now on, and then holds nothing."""
+        if not hasattr(self, "world"):
+            return
+        while (self.queue or self.checking or self.running) and not self.error:
+            self.time_passes(40, set())
+            self.place()
+            if self.checking and not self.error:
+                self.check("no-device", "answers")
+            if self.running:
+                self.finish(False)
+            assert max(self.attempts) <= MOST_ATTEMPTS
+        for each in self.checking + self.running:
+            self.session.release(each)
+        self.session.close()
+        assert (self.cluster.groups, list(self.session.running.shares())) == ([], [])
+        assert all(each.end for each in self.world.record.report.attempts)
+
+
+TestSweep = Sweep.TestCase
+TestSweep.settings = settings(max_examples=150, stateful_step_count=30)
