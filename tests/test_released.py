@@ -1,0 +1,116 @@
+"""What the first release offered is still there, and what it stored still opens."""
+
+import json
+import os
+import subprocess
+import tarfile
+
+import pytest
+import surface
+from click.testing import CliRunner
+from testbed import ROOT
+
+import raygpu
+from raygpu.cli import command
+
+RELEASE = "f0cea44"
+RECORDED = json.loads((ROOT / "tests" / "data" / "surface-0.1.0.json").read_text())
+
+
+def test_no_name_parameter_field_flag_or_fault_code_has_gone(sim):
+    sim.machine([{"foreign": [{"pid": 4242, "mib": 100}]}, {"kernel": "ecc"}])
+    answer = json.loads(CliRunner().invoke(command, ["doctor", "--json"]).stdout)
+    now = {**surface.describe(), "keys of doctor --json": surface.keys(answer)}
+    assert [(part, each) for part, items in RECORDED.items() for each in items if each not in now[part]] == []
+
+
+def test_no_new_parameter_is_required():
+    for part, items in surface.describe().items():
+        new = set(items) - set(RECORDED[part]) if part.startswith("parameters") else ()
+        assert [each for each in new if " = " not in each and "variadic" not in each] == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "script", "status"),
+    [
+        (["run", "-"], "raise SystemExit(7)", 7),
+        (["run", "--num-workers", "many", "-"], "", 2),
+        (["run", "-"], "import raygpu.errors; raise raygpu.errors.fault('no-driver', '', '')", 3),
+        (["doctor", "--device-ids", "9"], "", 1),
+        (["doctor", "--device-ids", "0"], "", 0),
+        (["report", "nowhere"], "", 1),
+    ],
+)
+def test_exit_statuses(python, arguments, script, status):
+    assert python("-m", "raygpu", *arguments, input=script, status=None).returncode == status
+
+
+WORK = """
+import os, pathlib, sys
+import ray, raygpu
+from ray.rllib.algorithms.ppo import PPOConfig
+from raygpu import get_device, train, tune
+from raygpu.train._trainer import TorchTrainer
+
+HERE, IS_FIRST = os.getcwd(), sys.argv[1] == "store"
+assert ("/release/" in raygpu.__file__) == IS_FIRST
+
+def step(api, device):
+    import tempfile, torch
+    done = int(pathlib.Path(api.get_checkpoint().path, "done").read_text()) if api.get_checkpoint() else 0
+    with tempfile.TemporaryDirectory() as folder:
+        pathlib.Path(folder, "done").write_text(str(done + 1))
+        api.report({"steps": done + 1, "sum": torch.ones(1, device=device()).item()}, checkpoint=api.Checkpoint(folder))
+
+def trial(config):
+    step(ray.tune, config["device"])
+    assert not IS_FIRST
+
+def on_result(**_):
+    assert get_device().type == "cuda"
+
+raygpu.init(num_cpus=4, include_dashboard=False)
+trainable = tune.with_resources(trial, lambda config: {"gpu": 1})
+if IS_FIRST:
+    space = {"device": get_device, "scaling": train.ScalingConfig(use_gpu=False), "spec": raygpu.GpuSpec(num_workers=1)}
+    space["more"] = raygpu.init, TorchTrainer(lambda: None)
+    run = tune.RunConfig(name="sweep", storage_path=HERE, verbose=0)
+    assert tune.Tuner(trainable, resources={"device_ids": [3]}, param_space=space, run_config=run).fit().errors
+else:
+    (result,) = tune.Tuner.restore(f"{HERE}/sweep", trainable, resume_errored=True).fit()
+    assert (result.error, result.metrics["steps"]) == (None, 2)
+
+run = train.RunConfig(name="train", storage_path=HERE)
+result = TorchTrainer(lambda: step(ray.train, get_device), resources={"device_ids": [3]}, run_config=run).fit()
+assert result.metrics["steps"] == (1 if IS_FIRST else 2)
+
+if IS_FIRST:
+    config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0).callbacks(on_train_result=on_result)
+    config.training(train_batch_size_per_learner=32, minibatch_size=32, num_epochs=1)
+    algorithm = raygpu.GpuAlgorithm(config, {"device_ids": [3]})
+else:
+    algorithm = raygpu.GpuAlgorithm.from_checkpoint(f"{HERE}/ppo", {"device_ids": [3]})
+assert algorithm.train()["training_iteration"] == (1 if IS_FIRST else 2)
+algorithm.save_to_path(f"{HERE}/ppo")
+algorithm.stop()
+"""
+
+
+HAS_RELEASE = subprocess.run(["git", "-C", ROOT, "cat-file", "-e", RELEASE], capture_output=True).returncode == 0
+
+
+@pytest.mark.ray
+@pytest.mark.skipif(not HAS_RELEASE, reason="needs the repository's history")
+def test_a_sweep_a_train_run_and_a_checkpoint_of_the_first_release_are_restored(sim, python):
+    subprocess.run(["git", "-C", ROOT, "archive", "-o", os.path.abspath("release.tar"), RELEASE, "raygpu"], check=True)
+    with tarfile.open("release.tar") as archive:
+        archive.extractall("release")
+    with open("work.py", "w") as file:
+        file.write(WORK)
+    variables = {"PYTHONPATH": f"{os.path.abspath('release')}:{os.environ['PYTHONPATH']}", "WARM_START": ""}
+    python("work.py", "store", env=variables)
+    python("work.py", "restore")
+    assert sim.cards() == {3}
+    for name in "sweep", "train":
+        with open(f"{name}/raygpu-report.json") as file:
+            assert len(raygpu.GpuReport.parse(file.read()).runs) == 2
