@@ -224,8 +224,8 @@ import importlib.machinery as machinery, os, sys
 exec(open({str(boot)!r}).read().partition("# Run the sitecustomize")[0], {{"__file__": {str(boot)!r}}})
 find = machinery.PathFinder.find_spec
 def find_spec(name, path=None, target=None):
-    spec = find(name, path, target)
-    return None if spec and name in ("raygpu", "pynvml", "wrapt") and not str(spec.origin).startswith("/proc") else spec
+    hidden = name in ("raygpu", "pynvml", "wrapt")
+    return find(name, [each for each in sys.path if each.startswith("/proc")] if hidden else path, target)
 machinery.PathFinder.find_spec = find_spec
 """
     )
