@@ -75,6 +75,9 @@ def made_up_report(trials):
 @case(variants=("1000", "10000"), rounds=3)
 def report(bench, variant):
     """Trials in a made-up report"""
+    import pyarrow.fs
+
+    from raygpu._driver.report_file import ReportFile
     from raygpu.cli import command, terminal, timeline  # noqa: F401  (imported before the clock starts)
 
     record = made_up_report(int(variant))
@@ -84,7 +87,7 @@ def report(bench, variant):
         command(["report", str(path), *arguments], standalone_mode=False)
 
     figures = {
-        "writing it, s": seconds(lambda: path.write_text(record.model_dump_json(indent=1))),
+        "writing it, s": seconds(ReportFile(pyarrow.fs.LocalFileSystem(), str(bench.folder)).write, record),
         "the table, s": seconds(run),
         "the page, s": seconds(run, "--html", str(page)),
         "the page, MB": page.stat().st_size / 1e6,

@@ -1,5 +1,6 @@
 import json
 import os
+import tracemalloc
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -103,6 +104,14 @@ def test_users_text_stays_text(tmp_path):
     (tmp_path / FILE_NAME).write_text(json.dumps({"format_version": 1, "spec": {text: 1}}))
     with pytest.raises(ValueError, match=r"damaged: spec.*\?\[2J"):
         GpuReport.parse((tmp_path / FILE_NAME).read_text())
+
+
+def test_a_small_report_takes_little_memory_to_read():
+    tracemalloc.start()
+    show(STORED)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < MAX_BYTES / 10
 
 
 def test_a_report_past_the_limit_is_refused_unread(tmp_path, monkeypatch, said):

@@ -6,12 +6,13 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from raygpu._devices.sizes import rough_size
+from raygpu._devices.sizes import MIB, rough_size
 from raygpu.errors import FAULTS, describe, printable
 
 if TYPE_CHECKING:
@@ -64,7 +65,8 @@ def _read(path: str) -> GpuReport:
     if "://" not in path:
         refuse_large(os.path.getsize(path))
         with open(path, "rb") as file:
-            return GpuReport.parse(file.read(MAX_BYTES + 1))  # a pipe or a device has no size to go by
+            # A pipe has no size to go by, and one read of the limit would allocate all of that.
+            return GpuReport.parse(b"".join(islice(iter(lambda: file.read(MIB), b""), MAX_BYTES // MIB + 1)))
     import pyarrow.fs
 
     from raygpu._driver import report_file
