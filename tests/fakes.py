@@ -28,7 +28,7 @@ class Mailbox:
     def __init__(self, clock):
         self.clock, self.losses, self.topics = clock, 0, {}
 
-    def post(self, topic, event, wait=True):
+    def post(self, topic, event):
         self.topics.setdefault(topic, []).append((self.clock.now, event))
 
     def drain(self, topic):

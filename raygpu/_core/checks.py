@@ -40,7 +40,7 @@ class Checks:
         for (role, pid), (then, earlier) in known.items():
             if role == check.role and pid != check.pid and earlier.state == "calling":  # Ray has restarted it
                 known[role, pid] = then, self._cut_short(earlier, arrived - then)
-        self._open[check.key] = {**known, (check.role, check.pid): (arrived, check)}
+        self._open.setdefault(check.key, {})[check.role, check.pid] = arrived, check
         return True
 
     def forget_unfinished(self) -> None:

@@ -122,7 +122,11 @@ class Session:
         try:
             yield
         except RayGpuError as error:
-            self.error = self.error or error
+            self.defer(error)
+
+    def defer(self, error: RayGpuError) -> None:
+        """Keep an error for `raise_error`. The first one is the cause, so it stays."""
+        self.error = self.error or error
 
     def raise_error(self) -> None:
         error, self.error = self.error, None
@@ -341,7 +345,7 @@ class Session:
             return
         if isinstance(event, Usage):
             if findings := self.running.used(event):
-                self.error = self.error or error_for(findings)
+                self.defer(error_for(findings))
         elif isinstance(event, VariableSet):
             self.running.variable_set(event, self._label(event))
         elif isinstance(event, InnerTrainer):

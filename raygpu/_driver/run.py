@@ -78,7 +78,7 @@ class Run:
         # Warnings go last, as the user's filter may turn one into an exception.
         for _, event in sorted(self._mailbox.drain(FROM_SESSION), key=lambda each: isinstance(each[1], Warned)):
             if isinstance(event, RayGpuError):
-                self.session.error = event
+                self.session.defer(event)
             elif isinstance(event, Warned) and event.findings[0].code == "shared-device":  # both sessions may see it
                 self.session.running.once("shared-device", event)
             else:

@@ -51,13 +51,11 @@ class Mailbox:
         here = on_node(ray.get_runtime_context().get_node_id())
         return ray.remote(RayGpuMailbox).options(name=self._name, namespace=NAMESPACE, **here).remote()
 
-    def post(self, topic: str, event: object, *, wait: bool = True) -> None:
-        """With `wait` it returns once the event has arrived, so that the event outlasts its sender."""
+    def post(self, topic: str, event: object) -> None:
+        """Returns once the event has arrived, so that the event outlasts its sender."""
         for _ in range(2):
             try:
-                sent = self._actor.post.remote(topic, pickle.dumps(event))
-                if wait:
-                    ray.get(sent, timeout=_ANSWER_S)
+                ray.get(self._actor.post.remote(topic, pickle.dumps(event)), timeout=_ANSWER_S)
             except ray.exceptions.GetTimeoutError:  # it is still queued
                 return
             except ray.exceptions.RayError:

@@ -127,9 +127,9 @@ def give_up(plan: Plan, error: RayGpuError) -> None:
     post(plan, verdict)
 
 
-def post(plan: Plan, event: WorkerEvent, *, wait: bool = True) -> None:
+def post(plan: Plan, event: WorkerEvent) -> None:
     if plan.mailbox is not None:
-        plan.mailbox.post(FROM_WORKERS, event, wait=wait)
+        plan.mailbox.post(FROM_WORKERS, event)
 
 
 def opening(plan: Plan) -> Check:
@@ -184,11 +184,10 @@ class _Check:
             yield
 
     def _tell(self, state: Any, note: str = "") -> None:
-        """A call into the driver can crash the process before a post has left it, so that post is waited for."""
         if state == self._status.state and not note and time.monotonic() - self._told_at < _REPEAT_S:
             return
         self._status, self._told_at = replace(self._status, state=state), time.monotonic()
-        post(self._plan, replace(self._status, note=note), wait=state == "calling")
+        post(self._plan, replace(self._status, note=note))
 
     def _done(self, faults: list[Fault], **changes: Any) -> Check:
         seconds = time.time() - self._status.start

@@ -187,7 +187,7 @@ class Controller(TuneController):
         if trial in self._died_resetting:  # the same death, reported a second time for the `reset` call
             self._died_resetting.remove(trial)
         elif isinstance(cause := getattr(exception, "cause", None), RayGpuError):  # from a trainer or model in it
-            self._session.error = self._session.error or cause
+            self._session.defer(cause)
         else:
             super()._trial_task_failure(trial, exception)
 
