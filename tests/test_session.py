@@ -222,10 +222,10 @@ def test_a_queue_behind_the_runs_own_work_is_no_wait_and_each_wait_is_timed_anew
     world.cluster.ask(ONE)
     for colleagues, own in [({1}, False), (set(), True), (set(), True), (set(), True), ({1}, False), ({1}, False)]:
         world.cluster.colleagues, world.cluster.groups = colleagues, [Group([1])] * own
-        world.session.serve_queue()
+        world.session.waiting.serve_queue()
         world.clock.sleep(8)
     with pytest.raises(RayGpuError, match="wait-timeout"):
-        world.session.serve_queue()
+        world.session.waiting.serve_queue()
 
 
 def test_a_queued_request_that_no_longer_fits_ends_the_run():
@@ -233,7 +233,7 @@ def test_a_queued_request_that_no_longer_fits_ends_the_run():
     world.cluster.ask(Request([{"GPU": 2}]))
     start(world, {1: "device-fault"})
     with pytest.raises(RayGpuError, match=r"(?s)^\[device-fault\].*insufficient-resources"):
-        world.session.serve_queue()
+        world.session.waiting.serve_queue()
 
 
 @pytest.mark.parametrize(("keys", "warnings"), [({}, 1), ({"mig": True}, 0), ({"time_sliced": True}, 0)])
@@ -282,7 +282,7 @@ class Sweep(RuleBasedStateMachine):
     @precondition(lambda self: not self.error)
     @rule()
     def place(self):
-        self.step(self.session.serve_queue)
+        self.step(self.session.waiting.serve_queue)
         if self.queue and not self.error and self.cluster.is_ready(ONE):
             self.checking.append(new := self.session.launch(self.queue.pop(0), 1, ONE))
             self.attempts[new.unit] += 1

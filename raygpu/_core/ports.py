@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 from raygpu._core.capacity import Request
@@ -60,8 +60,8 @@ class Cluster(Protocol):
 
     def must_grow_for(self, request: Request) -> bool: ...
 
-    def share(self, request: Request) -> float:
-        """What gpus_per_worker="auto" comes to on the cards of this request."""
+    def share(self, request: Request, await_card: Callable[[Request], None]) -> float:
+        """What gpus_per_worker="auto" comes to on the cards of this request. It is worked out once for a model."""
 
     def cap(self, request: Request) -> int | None:
         """The memory that goes with that share."""

@@ -7,9 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import uuid
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -31,7 +30,7 @@ from raygpu._core.events import (
 )
 from raygpu._core.plan import CheckSettings, Launch, Plan
 from raygpu._core.policy import Decision, Policy, exonerated
-from raygpu._core.ports import Clock, Cluster, Group
+from raygpu._core.ports import Clock, Cluster
 from raygpu._core.running import Running
 from raygpu._core.waiting import Waiting
 from raygpu.errors import Finding, RayGpuError, Scope, error_for, listed
@@ -40,7 +39,6 @@ from raygpu.spec import GpuSpec
 _T = TypeVar("_T")
 
 _NOT_STARTED = "Your function was not started. `raygpu doctor` checks every card."
-_POLL_S = 0.02
 _GRACE_S = 3.0  # for a group's other workers to finish their checks, when one has died
 _SPARE_WAIT_S = 15.0
 
@@ -53,7 +51,7 @@ class Session:
         self._clock = clock or Clock()
         self._policy = Policy(spec.max_retries, exhaustive=spec.fallback == "cpu")
         self._checks = Checks(spec.check_timeout_s, self._clock.time)
-        self._waiting = Waiting(spec.wait_timeout_s, cluster, emit, self._clock)
+        self.waiting = Waiting(spec.wait_timeout_s, cluster, emit, self._clock)
         self.running = Running(spec.if_unused, emit, self._clock.time)
         self.on_cpu = False
         """Whether the run has fallen back."""
@@ -64,9 +62,6 @@ class Session:
         self._launches: dict[str, Launch] = {}
         self._inner_trainers: dict[str, Request] = {}
         self._may_deadlock = False
-        self._shares: dict[str | None, float] = {}
-        self._asked: Request | None = None
-        self._not_before = 0.0
         self._losses = mailbox.losses
         self._has_started = False
 
@@ -78,22 +73,20 @@ class Session:
             return 0
         if not isinstance(setting, str):
             return 1 if setting is None else setting
-        if accelerator_type not in self._shares:  # only once, since it may have to wait for a node
-            self._shares[accelerator_type] = self.cluster.share(self._with_a_card(one_card(accelerator_type)))
-        return self._shares[accelerator_type]
+        return self.cluster.share(one_card(accelerator_type), self._await_a_card)
 
     def fill(self, one: Request) -> int:
         """How many workers `num_workers="all"` comes to. At least one, so that a misfit gets explained."""
         if not one.gpus:
             return 1
-        self.cluster.claim_all(self._with_a_card(one))
+        self._await_a_card(one)
+        self.cluster.claim_all(one)
         return max(self.cluster.room_for(one), 1)
 
-    def _with_a_card(self, request: Request) -> Request:
+    def _await_a_card(self, request: Request) -> None:
         """Shares and counts are worked out from the cards, so a cluster that has none has to grow first."""
         if self.cluster.must_grow_for(request):
-            self.cluster.placer.give_back(self.acquire(request))
-        return request
+            self.cluster.placer.give_back(self.waiting.acquire(request))
 
     def announce(self, who: str, gpus: float, request: Request | None, remark: str = "") -> None:
         """Log the plan, in one line."""
@@ -142,54 +135,6 @@ class Session:
         self.raise_error()
         return False
 
-    # Placement.
-
-    def acquire(self, request: Request, patience_s: float = math.inf) -> Group:
-        """Wait for a group on usable cards. If patience runs out, the request stays open and None is returned."""
-        placer, deadline = self.cluster.placer, self._clock.monotonic() + patience_s
-        if request != self._asked:
-            self._withdraw()
-            placer.ask(request)
-            self._asked = request
-        while self.keep_waiting():
-            if self._clock.monotonic() > deadline:
-                return None
-        self._asked = None
-        return placer.take(request)
-
-    def keep_waiting(self, workers: int | None = None, poll_s: float = _POLL_S) -> bool:
-        """One step of a wait: whether a retry's pause, or the open request, keeps workers from starting yet.
-
-        With `workers`, an open request for another number of them does not count.
-        """
-        placer, asked = self.cluster.placer, self._asked
-        placer.poll()
-        is_unmet = asked is not None and workers in (None, len(asked.bundles)) and not placer.is_ready(asked)
-        if asked is not None:
-            self._waiting.update(asked if is_unmet and asked in placer.unmet() else None)
-        if is_unmet or self._clock.monotonic() < self._not_before:
-            self._clock.sleep(poll_s)
-            return True
-        return False
-
-    def wait_for_nodes(self, request: Request, poll_s: float) -> None:
-        """One step of a wait in which Ray asks for no group, as in an elastic run that is short of its minimum."""
-        self._waiting.update(request)
-        self._clock.sleep(poll_s)
-
-    def serve_queue(self) -> None:
-        """For a run that asks the placer itself, and starts what is ready. Call it often."""
-        placer = self.cluster.placer
-        placer.poll()
-        for request in (unmet := placer.unmet()):  # a card that is now avoided may have left no room for a large one
-            self.cluster.admit(request, 1)
-        self._waiting.update(unmet[0] if unmet and not placer.in_use else None)
-
-    def _withdraw(self) -> None:
-        if self._asked:
-            self.cluster.placer.withdraw(self._asked)
-        self._asked = None
-
     # Starting workers.
 
     def launch(
@@ -197,7 +142,7 @@ class Session:
     ) -> Launch:
         """A new plan, with a group if `place` is given. Further arguments are fields of the plan."""
         spec, key = self.spec, uuid.uuid4().hex
-        group = self.acquire(place) if place else None
+        group = self.waiting.acquire(place) if place else None
         settings = CheckSettings(spec.gpu_memory, self.cluster.cap(request), spec.memory_wait_s, spec.check_timeout_s)
         usual = Plan(
             gpus,
@@ -227,9 +172,9 @@ class Session:
             if self.passes(launch, verdicts or (), ended=verdicts is None):
                 return launch
             self.release(launch, keep_group=not in_group)
-            while (in_group or launch.group is None) and self.keep_waiting():
+            while (in_group or launch.group is None) and self.waiting.goes_on():
                 pass
-            self._not_before = 0
+            self.waiting.pause(0)
             own = {name: getattr(launch.plan, name) for name in ("role", "sees_own_cards_only", "mailbox", "watch_use")}
             launch = self.launch(launch.unit, launch.plan.gpus, launch.request, launch.placed_as, **own)
 
@@ -253,12 +198,13 @@ class Session:
         """Whether `passes` would find a fault."""
         return self._checks.has_failed(launch.plan.key, ended=ended)
 
-    def passes(self, launch: Launch, verdicts: Iterable[Check] = (), *, ended: bool = False) -> bool:
+    def passes(self, launch: Launch, verdicts: Sequence[Check] = (), *, ended: bool = False) -> bool:
         """Judge the checks that are over. False calls for a fresh process, and an error ends the run.
 
         `verdicts` came straight from the workers. With `ended`, the workers are all up or dead.
         """
-        self.read()
+        if not verdicts or ended:
+            self.read()
         for each in verdicts:
             self.accept(each)
         self.raise_error()
@@ -281,7 +227,8 @@ class Session:
             note = self.how_to_resume if self._has_started else _NOT_STARTED
             raise error_for(list(dict.fromkeys(findings + self.cluster.causes)), note, no_usable_gpu=nothing_works)
         self.say(_retry_text(findings, decision))
-        launch.pause_s, self._not_before = decision.delay_s, self._clock.monotonic() + decision.delay_s
+        launch.pause_s = decision.delay_s
+        self.waiting.pause(decision.delay_s)
         return False
 
     def _spare_cards_fail(self, request: Request, findings: Sequence[Finding]) -> bool:
@@ -291,17 +238,21 @@ class Session:
         while self.cluster.has_cards(one) and self.spec.fallback == "cpu" and is_hardware:
             launch = self.launch(None, 1, one, mode="subprocess", mailbox=None, watch_use=False)
             try:
-                launch.group = self.acquire(launch.request, _SPARE_WAIT_S)
+                launch.group = self.waiting.acquire(launch.request, _SPARE_WAIT_S)
                 if launch.group is None or not self.cluster.card_fails(launch.group, launch.plan):
                     break
             finally:
-                self._withdraw()
+                self.waiting.withdraw()
                 self.release(launch)
         return not self.cluster.has_cards(one)
 
     def release(self, launch: Launch, *, keep_group: bool = False) -> None:
         """Its workers are over. Their group is removed, which ends them, unless it may be kept for the next trial."""
         self.read()
+        self.discard(launch, keep_group=keep_group)
+
+    def discard(self, launch: Launch, *, keep_group: bool = False) -> None:
+        """The same, for a launch that has no news to wait for."""
         key = launch.plan.key
         self.running.end(key)
         self._checks.take(key, ended=True)

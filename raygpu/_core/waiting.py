@@ -1,12 +1,15 @@
-"""A run never waits for cards in silence, or for longer than wait_timeout_s."""
+"""Waiting for placement groups. A run never waits in silence, or for longer than wait_timeout_s."""
 
 from __future__ import annotations
 
+import math
+
 from raygpu._core.capacity import Request
 from raygpu._core.events import Emit, Said
-from raygpu._core.ports import Clock, Cluster
+from raygpu._core.ports import Clock, Cluster, Group
 from raygpu.errors import fault
 
+_POLL_S = 0.02
 _FIRST_NOTICE_S, _NOTICE_S = 5.0, 30.0
 _LEAST_WAIT_S = 3.0  # placing takes a moment even when the cards are free
 
@@ -14,11 +17,62 @@ _LEAST_WAIT_S = 3.0  # placing takes a moment even when the cards are free
 class Waiting:
     def __init__(self, timeout_s: float | None, cluster: Cluster, emit: Emit, clock: Clock) -> None:
         self._timeout_s, self._cluster, self._emit, self._clock = timeout_s, cluster, emit, clock
+        self._asked: Request | None = None
         self._since: float | None = None
-        self._next_notice = 0.0
+        self._next_notice = self._not_before = 0.0
 
-    def update(self, request: Request | None) -> None:
-        """Call this often, with what the run is stuck on. Raises `wait-timeout`."""
+    def pause(self, seconds: float) -> None:
+        """Keep workers from starting for this long."""
+        self._not_before = self._clock.monotonic() + seconds
+
+    def acquire(self, request: Request, patience_s: float = math.inf) -> Group:
+        """Wait for a group on usable cards. If patience runs out, the request stays open and None is returned."""
+        placer, deadline = self._cluster.placer, self._clock.monotonic() + patience_s
+        if request != self._asked:
+            self.withdraw()
+            placer.ask(request)
+            self._asked = request
+        while self.goes_on():
+            if self._clock.monotonic() > deadline:
+                return None
+        self._asked = None
+        return placer.take(request)
+
+    def withdraw(self) -> None:
+        if self._asked:
+            self._cluster.placer.withdraw(self._asked)
+        self._asked = None
+
+    def goes_on(self, workers: int | None = None, poll_s: float = _POLL_S) -> bool:
+        """One step of a wait: whether a pause, or the open request, keeps workers from starting yet.
+
+        With `workers`, an open request for another number of them does not count.
+        """
+        placer, asked = self._cluster.placer, self._asked
+        placer.poll()
+        is_unmet = asked is not None and workers in (None, len(asked.bundles)) and not placer.is_ready(asked)
+        if asked is not None:
+            self._update(asked if is_unmet and asked in placer.unmet() else None)
+        if is_unmet or self._clock.monotonic() < self._not_before:
+            self._clock.sleep(poll_s)
+            return True
+        return False
+
+    def for_nodes(self, request: Request, poll_s: float) -> None:
+        """One step of a wait in which Ray asks for no group, as in an elastic run that is short of its minimum."""
+        self._update(request)
+        self._clock.sleep(poll_s)
+
+    def serve_queue(self) -> None:
+        """For a run that asks the placer itself, and starts what is ready. Call it often."""
+        placer = self._cluster.placer
+        placer.poll()
+        for request in (unmet := placer.unmet()):  # a card that is now avoided may have left no room for a large one
+            self._cluster.admit(request, 1)
+        self._update(unmet[0] if unmet and not placer.in_use else None)
+
+    def _update(self, request: Request | None) -> None:
+        """Takes what the run is stuck on. Raises `wait-timeout`."""
         now = self._clock.monotonic()
         if request is None:
             self._since = None

@@ -45,8 +45,10 @@ class ReportFile:
 
     def write(self, report: GpuReport) -> None:
         """Where files can be moved, the old one is replaced in one step, so that a kill never leaves half a file."""
-        # Pydantic's own JSON refuses the surrogates that stand for a name that is not UTF-8.
-        data = json.dumps(report.model_dump()).encode()
+        try:
+            data = report.model_dump_json().encode()
+        except ValueError:  # Pydantic is five times as fast, but refuses the surrogates of a name that is not UTF-8
+            data = json.dumps(report.model_dump()).encode()
         self._filesystem.create_dir(posixpath.dirname(self.path))
         if self._can_move:
             partial = f"{self.path}.{uuid.uuid4().hex[:8]}.tmp"

@@ -98,10 +98,11 @@ class Cluster:
         self.pool.refresh()
         return capacity.slots(self.pool.nodes(request), request.bundles[0], request.selector(0), request.strategy)
 
-    def share(self, request: Request) -> float:
+    def share(self, request: Request, await_card: Callable[[Request], None]) -> float:
         """The tightest card of the request's model decides."""
         pool, model = self.pool, self.pool.model(request)
         if model not in self.packing:
+            await_card(request)
             self.claim_all(request)
             slot = (self._spec.gpu_memory or 0) + CONTEXT_ALLOWANCE
             cards = [card for node_id in pool.surveys for card in pool.usable_cards(node_id, request).values()]

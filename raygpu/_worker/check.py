@@ -28,6 +28,7 @@ from raygpu.errors import RayGpuError
 
 _THREAD = "a thread"
 _REPEAT_S = 1.0  # calls that follow each other within this time are told as one
+_SLOW_S = 0.25
 
 
 class CheckFailed(Exception):
@@ -74,7 +75,8 @@ def check(plan: Plan, progress: Callable[[], int] = lambda: 0) -> list[Fault]:
         context.variables.restore()
     was_started = probe.is_started()
     if plan.gpus:
-        verdict = _Check(plan, earlier).run()
+        with _Check(plan, earlier) as checking:
+            verdict = checking.run()
         if not verdict.faults:
             meter = Meter(verdict.devices)
             context.passed = Passed(plan, verdict.devices, meter, None if plan.mailbox else _task_id())
@@ -100,21 +102,22 @@ def check_for_verdicts(plan: Plan) -> list[Check]:
     return context.verdicts
 
 
-def tell_usage(*, final: bool = False, conclusive: bool = True) -> None:
+def tell_usage() -> None:
     if (passed := context.passed) and passed.meter:
-        post(passed.plan, Usage(passed.plan.key, passed.plan.role, passed.meter.read(), final, conclusive))
+        post(passed.plan, Usage(passed.plan.key, passed.plan.role, passed.meter.read(), final=False))
 
 
-def finish(*, conclusive: bool = True) -> None:
-    """The work that the last check was for has ended."""
+def finish(*, conclusive: bool = True, tell: Callable[[WorkerEvent], None] | None = None) -> None:
+    """The work that the last check was for has ended. `tell` takes the events in place of the mailbox."""
     if (passed := context.passed) and passed.meter:
         passed.meter.stop()
-        tell_usage(final=True, conclusive=conclusive)
+        usage = Usage(passed.plan.key, passed.plan.role, passed.meter.read(), True, conclusive)
+        tell(usage) if tell else post(passed.plan, usage)
         context.passed = replace(passed, meter=None)
 
 
-def end_trial(*, conclusive: bool) -> None:
-    finish(conclusive=conclusive)
+def end_trial(**details: Any) -> None:
+    finish(**details)
     for callback in list(context.at_stop):
         callback()
 
@@ -141,17 +144,28 @@ def opening(plan: Plan) -> Check:
 
 class _Check:
     def __init__(self, plan: Plan, earlier: tuple[Device, ...]) -> None:
-        """`earlier` has the cards of this process's last check. With those known, the check is told as one call."""
+        """`earlier` has the cards of this process's last check. With those known, only a slow check is told."""
         self._plan, self._is_repeat = plan, bool(earlier) and not plan.isolate
         self._status = replace(opening(plan), devices=earlier)
         self._told_at = -math.inf
+        self._if_slow = threading.Timer(_SLOW_S, post, [plan, self._status])
+
+    def __enter__(self) -> _Check:
+        if self._is_repeat:  # CUDA has started, so no call holds the GIL for long
+            self._if_slow.start()
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._if_slow.cancel()
 
     def run(self) -> Check:
         plan = self._plan
         if not ray.is_initialized():
             return self._done([Fault(assignment.not_assigned(plan.gpus, 0))])
-        with self._guard():
-            machine = numbering.this_node()
+        if not (self._is_repeat and context.machine):  # the process is tied to its cards, and the kernel will try them
+            with self._guard():
+                context.machine = numbering.this_node()
+        machine = context.machine
         devices, faults = assignment.assigned_devices(machine, plan)
         visible = assignment.visible_entries()
         sees_others = visible is None or len(visible) > len(devices)
@@ -179,7 +193,8 @@ class _Check:
         if self._plan.mailbox is None:  # a process that raygpu did not start is not raygpu's to end
             yield
             return
-        self._tell("calling")
+        if not self._is_repeat:
+            self._tell("calling")
         with watchdog(self._plan.settings.timeout_s):
             yield
 

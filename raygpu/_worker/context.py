@@ -11,6 +11,7 @@ from raygpu._core.plan import Plan
 
 if TYPE_CHECKING:
     from raygpu._core.session import Session
+    from raygpu._devices.machine import Machine
     from raygpu._worker.usage import Meter
     from raygpu._worker.variables import Watch
 
@@ -31,6 +32,8 @@ class WorkerContext:
     passed: Passed | None = None
     verdicts: list[Check] = field(default_factory=list)
     """What the last check came to, for a session whose mailbox has lost it."""
+    machine: Machine | None = None
+    """As of the last full check."""
     variables: Watch | None = None
     algorithms: list[Passed] = field(default_factory=list)
     """The RLlib algorithms that this process has built itself and not stopped, oldest first."""

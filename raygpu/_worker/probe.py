@@ -61,6 +61,11 @@ def has_context(ordinal: int) -> bool:
     return is_started() and torch_private.has_primary_context(ordinal)
 
 
+def allocator(ordinal: int, name: str) -> dict[str, int]:
+    """One of torch's memory statistics. `memory_allocated` and its like flatten them all, which takes a millisecond."""
+    return dict(sys.modules["torch"].cuda.memory_stats_as_nested_dict(ordinal).get(name, {}).get("all", {}))
+
+
 def probe(
     ordinals: Sequence[int],
     settings: CheckSettings,
@@ -110,7 +115,7 @@ def _try_card(
             time.sleep(_POLL_S)
         with guard(), torch.cuda.device(ordinal):
             # Elementwise, because a matmul would leave a cuBLAS workspace behind. Reading back surfaces late errors.
-            untouched = not torch.cuda.max_memory_allocated(ordinal)
+            untouched = not allocator(ordinal, "allocated_bytes").get("peak")
             numbers = torch.arange(_ELEMENTS, dtype=torch.int32, device="cpu")
             result = (numbers.to(f"cuda:{ordinal}") * 3 + 1).cpu().tolist()
             torch.cuda.empty_cache()

@@ -28,14 +28,18 @@ class Leftovers:
             for ordinal in filter(probe.has_context, (device.ordinal for device in context.passed.devices)):
                 room = plan.settings.cap or cuda.get_device_properties(ordinal).total_memory * min(plan.gpus, 1)
                 slack = max(room / 100, _WORKSPACES)
-                if cuda.memory_allocated(ordinal) > slack:
+                if _allocated(ordinal) > slack:
                     gc.collect()
                 with cuda.device(ordinal):
                     cuda.empty_cache()
                 cuda.reset_peak_memory_stats(ordinal)
-                held = cuda.memory_allocated(ordinal)
+                held = _allocated(ordinal)
                 expected = self._first.setdefault(ordinal, held) if self._keeps_state else 0
                 too_large |= held > min(expected + slack, room / 2)
         except RuntimeError:  # the last trial has broken the context
             return True
         return too_large
+
+
+def _allocated(ordinal: int) -> int:
+    return probe.allocator(ordinal, "allocated_bytes").get("current", 0)

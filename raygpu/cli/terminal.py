@@ -34,7 +34,10 @@ def show(out: Console, text: str = "", style: str = "") -> None:
 def show_table(
     out: Console, header: Sequence[str], rows: Iterable[Sequence[object]], styles: Mapping[str, str]
 ) -> None:
-    """`styles` colours a row by its last cell. Where the table is too wide, each row becomes a short list."""
+    """`styles` colours a row by its last cell. Where the table is too wide, each row becomes a short list.
+
+    rich's Table takes ten times as long, which is many seconds for a large sweep.
+    """
     cells = [[_cell(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(header, *cells, strict=True)]
     fits = sum(widths) + len(_GAP) * (len(widths) - 1) <= out.width

@@ -87,7 +87,7 @@ class Guard(
         if self._group is not None:
             self._session.cluster.placer.give_back(self._group)
         with _quietly():
-            self._group = self._session.acquire(
+            self._group = self._session.waiting.acquire(
                 Request(bundles, strategy, bundle_label_selector or (), options), _PATIENCE_S
             )
             if self._group is None:
@@ -193,8 +193,8 @@ class ScalingPolicy(_Wrapper):
         least = self._scaling.min_workers
         try:
             if not isinstance(decision, ResizeDecision):
-                context.session.wait_for_nodes(request_for(self._scaling, least), _POLL_S)
-            elif context.session.keep_waiting(decision.num_workers, _POLL_S):
+                context.session.waiting.for_nodes(request_for(self._scaling, least), _POLL_S)
+            elif context.session.waiting.goes_on(decision.num_workers, _POLL_S):
                 return NoopDecision()
         except RayGpuError:  # only an error from starting a group is sure to be handled, so it is raised again there
             decision = ResizeDecision(least, self._inner.scaling_config._resources_per_worker_not_none)

@@ -7,6 +7,7 @@ none of the user's max_failures is spent. Nothing of raygpu's enters the experim
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -49,6 +50,7 @@ class Controller(TuneController):
         run.reporter.keep_in(arguments["storage"].storage_filesystem, arguments["storage"].experiment_fs_path)
         self._planned: dict[Trial, _resources.TrialResources] = {}
         self._launches: dict[Any, Launch] = {}
+        self._from_reset: dict[Any, Sequence[Check]] = {}
         self._died_in_check: set[Any] = set()
         self._died_resetting: set[Trial] = set()
         self._announced = self._said_leftovers = False
@@ -73,6 +75,7 @@ class Controller(TuneController):
         if self._placeholder_resolvers:
             trial.resolve_config_placeholders(self._placeholder_resolvers)
         own = trial._default_placement_group_factory, trial._setup_default_resource
+        vars(trial)["get_trainable_cls"] = functools.cache(trial.get_trainable_cls)  # each call unpickles it anew
         if trial.status != Trial.TERMINATED and not self._session.error:
             with self._session.deferring():
                 trial._default_placement_group_factory = self._session.attempt(lambda: self._plan(trial))
@@ -81,6 +84,7 @@ class Controller(TuneController):
             super().add_trial(trial)
         finally:
             trial._default_placement_group_factory, trial._setup_default_resource = own
+            del trial.get_trainable_cls
 
     def _plan(self, trial: Trial) -> Any:
         """Returns the trial's new placement group factory."""
@@ -135,12 +139,12 @@ class Controller(TuneController):
         return not (launch.failed or self._session.error)
 
     def _actor_started(self, tracked_actor: Any, log: str = "STARTED") -> None:
-        launch, verdicts = self._launches[tracked_actor], ()
-        actor = self._actor_manager.actor_and_group(tracked_actor)[0]
-        if self._session.may_lack_verdict(launch):
+        launch, verdicts = self._launches[tracked_actor], self._from_reset.pop(tracked_actor, ())
+        actor, is_reused = self._actor_manager.actor_and_group(tracked_actor)[0], bool(verdicts)
+        if not is_reused and self._session.may_lack_verdict(launch):
             with contextlib.suppress(ray.exceptions.RayError):  # Tune hears of its death by itself
                 verdicts = ray.get(actor.raygpu_verdicts.remote(), timeout=_ANSWER_S)
-        if self._passes(tracked_actor, verdicts):
+        if self._passes(tracked_actor, verdicts, ended=not is_reused):
             super()._actor_started(tracked_actor, log)
         else:
             self._replace(tracked_actor)
@@ -152,18 +156,29 @@ class Controller(TuneController):
             is_starting = tracked not in self._actor_manager._pending_actors_to_attrs
             if is_starting or placer.is_coming(request):
                 return False
-        return bool(super()._maybe_reuse_cached_actor(trial))
+        is_reused = bool(super()._maybe_reuse_cached_actor(trial))
+        if tracked is not None and tracked not in self._actor_to_trial:
+            self._forget_if_unborn(tracked)
+        return is_reused
+
+    def _forget_if_unborn(self, tracked: Any) -> None:
+        """An actor that was still waiting for its group never comes to `_actor_going`."""
+        if tracked in self._launches and tracked not in self._actor_manager._live_actors_to_ray_actors_resources:
+            self._session.discard(self._launches.pop(tracked))
 
     def _on_trial_reset(self, trial: Trial, success: Any) -> None:
-        for verdict in success if isinstance(success, list) else ():
-            self._session.accept(verdict)
+        (success, events), tracked = success, self._trial_to_actor[trial]
+        self._from_reset[tracked] = [each for each in events if isinstance(each, Check)]
+        for event in events:
+            if not isinstance(event, Check):
+                self._session.accept(event)
         if success != FRESH_PROCESS:
             super()._on_trial_reset(trial, success)
             return
         if not self._said_leftovers:
             self._said_leftovers = True
             self._session.say("a trial left tensors on its card, so the next gets a fresh process.")
-        self._replace(self._trial_to_actor[trial])
+        self._replace(tracked)
 
     def _actor_going(self, tracked: Any, group: Any, *, died: bool) -> None:
         trial = self._actor_to_trial.get(tracked)
@@ -200,6 +215,7 @@ class Controller(TuneController):
         self._actor_stopped(tracked)
         self._resetting_trials.discard(trial)
         self._actor_manager.remove_actor(tracked, kill=True)
+        self._forget_if_unborn(tracked)
         return trial
 
     def _replace(self, tracked: Any) -> None:
@@ -227,7 +243,7 @@ class Controller(TuneController):
 
     def _watch(self) -> None:
         session = self._session
-        session.serve_queue()
+        session.waiting.serve_queue()
         # With no actor there is no news, and the first ones must not wait for the mailbox's own process to start.
         if time.monotonic() < self._next_read or not self._actor_manager.num_live_actors:
             return

@@ -65,18 +65,19 @@ def checked(trainable: Any) -> Any:
             return verdicts()
 
         def reset(self, *args: Any, **kwargs: Any) -> Any:
-            """Returns FRESH_PROCESS, or Ray's answer with the new check's verdicts in place of True."""
-            finish(conclusive=has_reported(self))
+            """Returns Ray's answer or FRESH_PROCESS, and events. Posting those would cost more than all the rest."""
+            events: list[Any] = []
+            finish(conclusive=has_reported(self), tell=events.append)
             self._iterations_since_restore = 0
             # A function holds its tensors until the reset ends its thread. A class's reset runs the user's code.
             if is_function and not super().reset(*args, **kwargs):
-                return False
+                return False, events
             self._last_training_result = None
             if self._raygpu_leftovers.are_too_large():
                 self.stop()
-                return fresh_process
+                return fresh_process, events
             failed = check(self._raygpu_plan, functools.partial(progress, self))
-            return (failed or is_function or super().reset(*args, **kwargs)) and (verdicts() or True)
+            return bool(failed or is_function or super().reset(*args, **kwargs)), events + verdicts()
 
         def stop(self) -> None:
             finish(conclusive=has_reported(self))
