@@ -22,7 +22,9 @@ Patch = Callable[..., Any]
 """Takes Ray's own function, and then the arguments of the call."""
 
 _ALGORITHM = "ray.rllib.algorithms.algorithm"
-_FOR_INNER_RUNS = "check if_unused max_retries check_timeout_s memory_wait_s wait_timeout_s".split()
+_FOR_INNER_RUNS = (
+    "check if_unused max_retries max_restarts stall_timeout_s check_timeout_s memory_wait_s wait_timeout_s"
+).split()
 
 
 def install(values: Mapping[str, Any], *, train_in_tune: bool = False) -> None:

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 _MOST_PLACES = 8
 _MOST_GROUPS = 5
+
+Phase = Literal["plan", "check", "run", "end"]
+Outcome = Literal["running", "finished", "failed", "stopped", "not-started"]
 
 
 class Scope(Enum):
@@ -53,6 +56,16 @@ FAULTS: dict[str, Kind] = {
     "cuda-error": Kind(Scope.MOMENT, "A CUDA call failed"),
     "gpu-unused": Kind(Scope.AFTERWARDS, "A reserved GPU was not used"),
     "late-setting": Kind(Scope.AFTERWARDS, "A CUDA setting came too late"),
+    "stalled": Kind(Scope.AFTERWARDS, "No progress is being made"),
+    "device-warning": Kind(Scope.AFTERWARDS, "NVML shows a bad sign"),
+    "out-of-memory": Kind(Scope.AFTERWARDS, "CUDA ran out of memory"),
+    "wrong-device": Kind(Scope.AFTERWARDS, "The code used a card that is not the worker's"),
+    "kernel-error": Kind(Scope.AFTERWARDS, "A kernel failed on a card that works"),
+    "hidden-gpu": Kind(Scope.AFTERWARDS, "CUDA was needed where no GPU is held"),
+    "mixed-devices": Kind(Scope.AFTERWARDS, "Tensors are on different devices"),
+    "forked-cuda": Kind(Scope.AFTERWARDS, "CUDA was used after a fork"),
+    "own-launcher": Kind(Scope.AFTERWARDS, "Lightning would start processes of its own"),
+    "nccl-timeout": Kind(Scope.AFTERWARDS, "A collective timed out"),
 }
 
 
@@ -61,6 +74,7 @@ class Finding:
     """One thing that is wrong: what was found, how to fix it and, where that applies, where.
 
     `device` is the card's number in `nvidia-smi`, or Ray's id for it where NVML cannot tell.
+    `stack` is a stalled worker's Python stack, with the most recent call last.
     """
 
     code: str
@@ -70,6 +84,8 @@ class Finding:
     device: int | str | None = None
     worker: str | None = None
     model: str | None = None
+    phase: Phase | None = None
+    stack: tuple[str, ...] = ()
 
     @property
     def scope(self) -> Scope:
@@ -96,15 +112,16 @@ def listed(items: Sequence[object], most: int = _MOST_PLACES, separator: str = "
 
 def describe(findings: Iterable[Finding], most: int = _MOST_GROUPS) -> str:
     """The findings as text, with those that differ only in their place listed together."""
-    groups: dict[tuple[str, str, str], dict[str, None]] = {}
+    groups: dict[tuple[str, str, str, tuple[str, ...]], dict[str, None]] = {}
     for finding in findings:
-        places = groups.setdefault((finding.code, finding.found, finding.fix), {})
+        places = groups.setdefault((finding.code, finding.found, finding.fix, finding.stack), {})
         if finding.place:
             places[f"{'in' if finding.worker else 'on'} {finding.place}"] = None
     lines = []
-    for (code, found, fix), places in list(groups.items())[:most]:
+    for (code, found, fix, stack), places in list(groups.items())[:most]:
         where = f" {listed(list(places))}" if places else ""
         lines += [f"[{code}] {FAULTS[code].headline}{where}.", f"  Found: {found}", f"  Fix:   {fix}"]
+        lines += [f"  {'      ' if depth else 'Stack:'} {frame}" for depth, frame in enumerate(stack)]
     if len(groups) > most:
         lines.append(f"{len(groups) - most} more findings are in `.findings`.")
     return "\n".join(map(printable, lines))

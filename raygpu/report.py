@@ -11,18 +11,17 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
-    SerializerFunctionWrapHandler,
     ValidationError,
-    field_serializer,
     field_validator,
+    model_validator,
 )
 
 from raygpu._devices.sizes import CONTEXT_ALLOWANCE, GIB, MIB, exact_size, rough_size
-from raygpu.errors import FAULTS, Finding, listed, printable
+from raygpu.errors import FAULTS, Finding, Outcome, listed, printable
 from raygpu.spec import GpuSpec
 
 FILE_NAME = "raygpu-report.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BYTES = GIB  # a sweep of 100,000 trials takes about 50 MB
 _HEADROOM = 1.2
 _STEP = 256 * MIB
@@ -57,6 +56,8 @@ class CardUse(_Record):
     total_memory: _Bytes | None = None
     peak_memory: _Bytes | None = None
     used: Literal["yes", "no", "unknown"] = "unknown"
+    utilization: Annotated[float, Field(ge=0, le=100)] | None = None
+    """Mean percent. None where the card was shared, or NVML did not say."""
 
 
 class Attempt(_Record):
@@ -78,6 +79,16 @@ class Attempt(_Record):
     driver: str | None = None
     started: bool = True
     """Whether the user's code ran: this check passed, and so did those of the workers that start with it."""
+    outcome: Outcome | None = None
+    """None for an attempt that ended under format 1, which did not record how."""
+    restarts: int = 0
+    """Restarts of the same trial, Train run or RLlib role before this attempt."""
+
+    @model_validator(mode="after")
+    def _from_format_1(self) -> Attempt:
+        if self.outcome is None:
+            self.outcome = "not-started" if not self.started else "running" if self.end is None else None
+        return self
 
 
 class RunRecord(_Record):
@@ -99,11 +110,6 @@ class GpuReport(_Record):
     versions: dict[str, str] = {}
     runs: list[RunRecord] = []
     attempts: list[Attempt] = []
-
-    @field_serializer("spec", mode="wrap")
-    def _without_newer_fields(self, spec: GpuSpec, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """raygpu 0.1.0 reads this format too, and refuses a spec with a field that it does not know."""
-        return {name: value for name, value in dump(spec).items() if (name, value) != ("exclude_device_ids", None)}
 
     @classmethod
     def parse(cls, text: bytes | str) -> GpuReport:
@@ -140,6 +146,8 @@ class GpuReport(_Record):
         failed = Counter(each.findings[0].code for each in self.attempts if each.findings and not each.started)
         if failed:
             lines.append(f"Failed checks: {', '.join(f'{count} {code}' for code, count in failed.most_common())}.")
+        if codes := Counter(finding.code for each in passed for finding in each.findings if each.outcome == "failed"):
+            lines.append(f"Failed in mid-run: {', '.join(f'{count} {code}' for code, count in codes.most_common())}.")
         return list(map(printable, lines + self._on_memory(passed)))
 
     def _on_memory(self, passed: list[Attempt]) -> list[str]:

@@ -35,6 +35,7 @@ _OTHER_SPELLINGS = {
     "device_ids": "device devices gpu_ids cuda_visible_devices",
     "exclude_device_ids": "exclude exclude_devices exclude_gpus",
     "gpu_memory": "memory vram",
+    "stall_timeout_s": "hang_timeout_s",
 }
 
 
@@ -129,6 +130,13 @@ class GpuSpec(BaseModel):
     max_retries: Annotated[int, BeforeValidator(lambda v: _count(v))] = Field(
         3, description="Fresh-process attempts after a failed check, per trial or per Train start."
     )
+    max_restarts: Annotated[int, BeforeValidator(lambda v: _count(v))] = Field(
+        2,
+        description="Restarts of a trial, Train run or RLlib role in mid-run, for a fault that is not the code's own.",
+    )
+    stall_timeout_s: Annotated[_Seconds, Field(ge=1)] | None = Field(
+        None, description="Seconds with no report and no GPU work, after which a worker is ended and restarted."
+    )
     check_timeout_s: Annotated[_Seconds, Field(gt=0, le=86_400)] = Field(
         120, description="Seconds after which a CUDA call counts as hung."
     )
@@ -154,6 +162,8 @@ class GpuSpec(BaseModel):
             check: Literal["worker", "subprocess", "off"] = "worker",
             if_unused: Literal["warn", "error", "ignore"] = "warn",
             max_retries: int = 3,
+            max_restarts: int = 2,
+            stall_timeout_s: float | None = None,
             check_timeout_s: float = 120,
             memory_wait_s: float = 60,
             wait_timeout_s: float | None = None,

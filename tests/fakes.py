@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 from raygpu import Finding, GpuSpec
 from raygpu._core.events import FROM_WORKERS, Check, Device, Fault
@@ -54,6 +55,7 @@ class Cluster:
         self.placer, self.clock, self.allowed = self, clock, list(allowed)
         self.limits, self.causes, self.avoided = (tuple(allowed),), [], set()
         self.wanted, self.groups, self.colleagues, self.bad = Counter(), [], set(), set()
+        self.verdicts, self.retests, self.ended = {}, [], []
 
     def usable(self, less=()):
         return [card for card in self.allowed if ("node", str(card)) not in {*self.avoided, *less}]
@@ -109,6 +111,23 @@ class Cluster:
     def card_fails(self, group, plan):
         self.avoid([("node", str(card)) for card in group.cards if card in self.bad], [], [])
         return group.cards[0] in self.bad
+
+    def retest(self, workers, settings, spare_full_cards):
+        """It takes three seconds. `verdicts` has the code that a fresh process meets on each card."""
+        self.retests.append(cards := [device.card.index for each in workers for device in each.devices])
+        due = self.clock.now + 3
+        faults = [
+            ("node", Fault(Finding(self.verdicts[card], "found", "fix", "host", card), (str(card),)))
+            for card in cards
+            if card in self.verdicts
+        ]
+        return SimpleNamespace(faults=lambda: faults if self.clock.now >= due else None)
+
+    def end(self, workers):
+        self.ended += [each.role for each in workers]
+
+    def stacks(self, workers):
+        return [("dumped",) for _ in workers]
 
     def cap(self, request):
         return {"A100": 40}.get(request.accelerator_type)

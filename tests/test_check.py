@@ -108,7 +108,7 @@ def test_a_card_that_is_not_the_allowed_one_gets_no_context(sim):
     assert not sim.cards()
 
 
-@pytest.mark.parametrize("work", ["nothing", "torch", "reset", "library"])
+@pytest.mark.parametrize("work", ["nothing", "torch", "reset", "imported library", "library"])
 def test_use_is_yes_no_or_unknown(sim, work):
     check_here()
     meter = Meter(cuda_check().devices)
@@ -118,9 +118,12 @@ def test_use_is_yes_no_or_unknown(sim, work):
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         torch.cuda.reset_accumulated_memory_stats()
-    if work == "library":
-        sys.modules["cupy"] = sys
-    assert meter.read()[0].used == {"nothing": "no", "torch": "yes"}.get(work, "unknown")
+    if "library" in work:
+        meter.look()
+        sys.modules["tensorflow"] = sys.modules["xgboost"] = sys
+    for percent in 100, 100 * (work == "library"):
+        meter.saw_utilization(0, percent)
+    assert meter.read()[0].used == {"nothing": "no", "imported library": "no", "torch": "yes"}.get(work, "unknown")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import re
 from testbed import ROOT
 
 LISTS = ["_ray/private.py", "train/_private.py", "tune/_private.py", "rllib/_private.py", "_worker/torch_private.py"]
-OF_PYTHON = {"_exit", "_getframe", "_run_module_as_main", "_fields_"}
+OF_PYTHON = {"_exit", "_getframe", "_run_module_as_main", "_current_frames", "_fields_"}
 SOURCES = {path: ast.parse(path.read_text()) for path in sorted((ROOT / "raygpu").rglob("*.py"))}
 
 

@@ -21,7 +21,8 @@ def test_no_name_parameter_field_flag_or_fault_code_has_gone(sim):
     sim.machine([{"foreign": [{"pid": 4242, "mib": 100}]}, {"kernel": "ecc"}])
     answer = json.loads(CliRunner().invoke(command, ["doctor", "--json"]).stdout)
     now = {**surface.describe(), "keys of doctor --json": surface.keys(answer)}
-    assert [(part, each) for part, items in RECORDED.items() for each in items if each not in now[part]] == []
+    gone = [each for part, items in RECORDED.items() for each in items if each not in now[part]]
+    assert gone == ["format_version = 1"]  # a new report has the newest format
 
 
 def test_no_new_parameter_is_required():

@@ -51,7 +51,14 @@ def elements(page):
 
 
 def test_a_stored_report_of_format_1_opens_whole():
-    assert GpuReport.parse(STORED.read_bytes()).model_dump(mode="json") == json.loads(STORED.read_text())
+    def as_stored(now, stored):
+        if isinstance(stored, dict):
+            return {name: as_stored(now[name], value) for name, value in stored.items()}
+        return [as_stored(*pair) for pair in zip(now, stored, strict=True)] if isinstance(stored, list) else now
+
+    report, stored = GpuReport.parse(STORED.read_bytes()), json.loads(STORED.read_text())
+    assert as_stored(report.model_dump(mode="json"), stored) == stored
+    assert {(each.started, each.outcome) for each in report.attempts} == {(True, None), (False, "not-started")}
     assert "no-device" in show(STORED)
 
 
@@ -132,7 +139,7 @@ def test_a_report_past_the_limit_is_refused_unread(tmp_path, monkeypatch, said):
         (None, "there is no"),
         (report().model_dump_json()[:-9], "damaged"),
         ("[]", "not a raygpu report"),
-        ('{"format_version": 2, "anything": 1}', "upgrade raygpu"),
+        ('{"format_version": 3, "anything": 1}', "upgrade raygpu"),
         ('{"format_version": 1, "spec": {}, "runs": [{"start": 1e300}]}', "runs.0.start"),
     ],
 )

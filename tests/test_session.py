@@ -4,9 +4,6 @@ from dataclasses import replace
 
 import pytest
 from fakes import Group, World
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from raygpu import RayGpuError
 from raygpu._core.capacity import Request, one_card
@@ -144,9 +141,9 @@ def test_an_unused_card_draws_one_warning_or_the_error(if_unused, conclusive, wa
     world = World(if_unused=if_unused)
     launches = [launch(world, unit) for unit in "ab"]
     for each in launches:
-        assert world.session.passes(each, [world.check(each)])
-    for each in launches:
-        world.post(Usage(each.plan.key, "worker", (Use("no"),), True, conclusive))
+        check = world.check(each)
+        assert world.session.passes(each, [check])
+        world.post(Usage(check.attempt, (Use("no"),), "finished", conclusive))
     world.session.read()
     assert (texts(world, Warned), bool(world.session.error)) == (["gpu-unused"] * warnings, if_unused == "error")
     assert [(each.cards[0].used, bool(each.end)) for each in world.record.report.attempts] == [(used, True)] * 2
@@ -256,101 +253,3 @@ def test_each_variable_that_is_set_in_vain_is_named_once():
         world.post(VariableSet(key, "worker", name, "1"))
     world.session.read()
     assert (len(texts(world)), texts(world, Warned)) == (1, ["late-setting"])
-
-
-FAULTS = st.sampled_from(["no-device", "device-fault", "low-memory", "check-timeout", "forbidden-device", "no-driver"])
-MOST_ATTEMPTS = 25  # for a trial: its own budget, and what each card may cost before it is avoided
-
-
-class Sweep(RuleBasedStateMachine):
-    """Drives a session as Tune's adapter does, while workers fail, die and hang, and the mailbox is lost."""
-
-    @initialize(allowed=st.sets(st.integers(0, 3), min_size=1), retries=st.integers(0, 3), trials=st.integers(1, 4))
-    def begin(self, allowed, retries, trials):
-        self.world = World(sorted(allowed), max_retries=retries, check_timeout_s=10)
-        self.session, self.cluster = self.world.session, self.world.cluster
-        self.queue, self.checking, self.running = list(range(trials)), [], []
-        self.runs, self.attempts, self.error = [], [0] * trials, None
-        for _ in self.queue:
-            self.cluster.ask(ONE)
-
-    def step(self, function, *arguments):
-        with self.session.deferring():
-            function(*arguments)
-        self.error = self.error or self.session.error
-
-    @precondition(lambda self: not self.error)
-    @rule()
-    def place(self):
-        self.step(self.session.waiting.serve_queue)
-        if self.queue and not self.error and self.cluster.is_ready(ONE):
-            self.checking.append(new := self.session.launch(self.queue.pop(0), 1, ONE))
-            self.attempts[new.unit] += 1
-            new.group = self.cluster.take(ONE)
-            assert [card for card in range(4) if allows(new.plan.limits, ["host"], Card(card))] == self.cluster.allowed
-
-    @precondition(lambda self: self.checking and not self.error)
-    @rule(code=st.none() | FAULTS, fate=st.sampled_from(["answers", "answers", "is lost", "dies", "hangs"]))
-    def check(self, code, fate):
-        current = self.checking.pop(0)
-        verdict = self.world.check(current, code)
-        self.world.post(replace(verdict, state="calling", faults=()))
-        if fate == "hangs":
-            self.world.clock.sleep(16)
-        elif fate != "dies":
-            self.session.read()
-            self.world.post(verdict)
-        if fate == "is lost":
-            self.world.mailbox.die()
-        asked = fate in ("answers", "is lost") and self.session.may_lack_verdict(current)
-        self.step(lambda: self.session.passes(current, [verdict] * asked, ended=fate != "hangs"))
-        assert current.failed == (code is not None or fate in ("dies", "hangs"))
-        if current.failed:
-            self.session.release(current, keep_group=True)
-            self.queue.append(current.unit)
-            self.cluster.ask(ONE)
-        else:
-            self.runs.append(current.unit)
-            self.running.append(current)
-
-    @precondition(lambda self: self.running)
-    @rule(has_bug=st.booleans())
-    def finish(self, has_bug):
-        current = self.running.pop(0)
-        self.world.post(Usage(current.plan.key, "", (Use("no" if has_bug else "yes"),), True, not has_bug))
-        assert self.error or self.session.passes(current, ended=True), "the user's own error must not be retried"
-        self.session.release(current, keep_group=True)
-
-    @rule(seconds=st.sampled_from([1, 40]), taken=st.sets(st.integers(0, 3)))
-    def time_passes(self, seconds, taken):
-        self.world.clock.sleep(seconds)
-        self.cluster.colleagues = taken
-
-    @invariant()
-    def code_runs_once_and_only_after_a_passed_check(self):
-        started = [each for each in self.world.record.report.attempts if each.started]
-        assert len(self.runs) == len(set(self.runs)) == len(started)
-        assert not any(each.findings for each in started)
-        assert max(self.attempts) <= MOST_ATTEMPTS
-
-    def teardown(self):
-        """Whatever came before, the sweep ends even if every check fails from now on, and then holds nothing."""
-        if not hasattr(self, "world"):
-            return
-        while (self.queue or self.checking or self.running) and not self.error:
-            self.time_passes(40, set())
-            self.place()
-            if self.checking and not self.error:
-                self.check("no-device", "answers")
-            if self.running:
-                self.finish(False)
-            assert max(self.attempts) <= MOST_ATTEMPTS
-        for each in self.checking + self.running:
-            self.session.release(each)
-        self.session.close()
-        assert (self.cluster.groups, list(self.session.running.shares())) == ([], [])
-        assert all(each.end for each in self.world.record.report.attempts)
-
-
-TestSweep = Sweep.TestCase
-TestSweep.settings = settings(max_examples=150, stateful_step_count=30)

@@ -112,6 +112,12 @@ class Simulator:
         partial.replace(self.path(name))
         return self.path(name)
 
+    def change(self, gpu, name="head", **keys):
+        """Change one card of a machine that is in use."""
+        description = json.loads(self.path(name).read_text())
+        description["gpus"][gpu].update(keys)
+        self.machine(name=name, **description)
+
     def reset(self):
         """Four healthy cards, an empty ledger, and no fault counted."""
         self.machine()

@@ -85,3 +85,42 @@ def hold(count):
 
     actor = Colleague.remote()
     return actor, ray.get(actor.cards.remote())
+
+
+def spoil(**keys):
+    """Change the simulated card that this process computes on."""
+    import fcntl
+    import json
+
+    import torch
+
+    path, own = Path(os.environ["GPUSIM_MACHINE"]), f"GPU-{torch.cuda.get_device_properties().uuid}"
+    with path.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        machine = json.loads(path.read_text())
+        next(card for card in machine["gpus"] if card["uuid"] == own).update(keys)
+        path.with_suffix(".new").write_text(json.dumps(machine))
+        path.with_suffix(".new").replace(path)
+
+
+def first_time(path):
+    """True for one caller only."""
+    try:
+        os.mkdir(path)
+    except FileExistsError:
+        return False
+    return True
+
+
+def epochs(api, count, *, resumes=True):
+    """Counts from the latest checkpoint of `ray.train` or `ray.tune`, and saves one after each epoch."""
+    import tempfile
+
+    first = 0
+    if resumes and (latest := api.get_checkpoint()):
+        first = int(Path(latest.path, "epoch").read_text()) + 1
+    for epoch in range(first, count):
+        yield epoch
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "epoch").write_text(str(epoch))
+            api.report({"epoch": epoch, "score": epoch}, checkpoint=api.Checkpoint.from_directory(folder))

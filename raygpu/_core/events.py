@@ -7,10 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
 
 from raygpu._devices.nvml import Card
-from raygpu.errors import Finding
+from raygpu.errors import Finding, Outcome, Phase
 
 FROM_WORKERS, FROM_SESSION = "workers", "session"
 """The mailbox's topics."""
+
+AttemptId = tuple[str, str, float]
+"""The key, role and start of the check that began an attempt. A reused process makes one attempt after another."""
 
 
 class Mailbox(Protocol):
@@ -72,6 +75,10 @@ class Check:
     in_driver: bool = False
     """CUDA failed in the user's own process, where that is final and no fresh process can take over."""
 
+    @property
+    def attempt(self) -> AttemptId:
+        return self.key, self.role, self.start
+
 
 @dataclass(frozen=True)
 class Use:
@@ -79,16 +86,67 @@ class Use:
 
     used: Literal["yes", "no", "unknown"]
     peak: int | None = None
+    utilization: float | None = None
 
 
 @dataclass(frozen=True)
-class Usage:
-    key: str
-    role: str
+class OfAttempt:
+    attempt: AttemptId
+
+    @property
+    def key(self) -> str:
+        return self.attempt[0]
+
+    @property
+    def role(self) -> str:
+        return self.attempt[1]
+
+
+@dataclass(frozen=True)
+class Usage(OfAttempt):
     cards: tuple[Use, ...]
-    final: bool
+    outcome: Outcome = "running"
     conclusive: bool = True
     """False when the work was cut short, so that an untouched card proves nothing."""
+    strays: tuple[int, ...] = ()
+    """CUDA's ordinals of other workers' cards on which this one has allocated."""
+
+
+@dataclass(frozen=True)
+class Sample(OfAttempt):
+    """A worker sends one now and then, also when it is idle. Only one that cannot run Python sends none."""
+
+    quiet_s: float
+    """The time since its last report or GPU work, or since a call of the user's code began or ended."""
+    is_working: bool
+    stack: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Signs(OfAttempt):
+    """What NVML newly shows of one of the worker's cards."""
+
+    device: Device
+    texts: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Failed(OfAttempt):
+    """The user's code raised an error that has to do with GPUs, or the kernel at the end of its work failed."""
+
+    phase: Phase
+    text: str
+    finding: Finding | None = None
+    """What explains it, as long as the card works."""
+    suspects_card: bool = False
+    names_hardware: bool = False
+    """The error is one that no program can cause, such as an ECC error."""
+    computed_wrongly: bool = False
+
+
+@dataclass(frozen=True)
+class AskedForCheckpoint(OfAttempt):
+    pass
 
 
 @dataclass(frozen=True)
@@ -109,7 +167,7 @@ class InnerTrainer:
     bundles: tuple[dict[str, float], ...] = ()
 
 
-WorkerEvent = Check | Usage | VariableSet | InnerTrainer
+WorkerEvent = Check | Usage | Sample | Signs | Failed | AskedForCheckpoint | VariableSet | InnerTrainer
 
 
 @dataclass(frozen=True)
@@ -120,21 +178,26 @@ class Judged:
     worker: str
     retries: int
     started: bool
+    restarts: int = 0
 
 
 @dataclass(frozen=True)
-class Measured:
-    key: str
-    role: str
+class Measured(OfAttempt):
     cards: tuple[Use, ...]
     findings: tuple[Finding, ...]
 
 
 @dataclass(frozen=True)
-class Ended:
-    key: str
-    role: str
+class Found(OfAttempt):
+    finding: Finding
+
+
+@dataclass(frozen=True)
+class Ended(OfAttempt):
+    """A second one corrects the outcome, when a card turns out to be bad after the work has ended."""
+
     time: float
+    outcome: Outcome
 
 
 @dataclass(frozen=True)
@@ -149,5 +212,5 @@ class Warned:
     note: str = ""
 
 
-SessionEvent = Judged | Measured | Ended | Said | Warned
+SessionEvent = Judged | Measured | Found | Ended | Said | Warned
 Emit = Callable[[SessionEvent], None]

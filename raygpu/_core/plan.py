@@ -10,6 +10,8 @@ from raygpu._core.capacity import Request, one_card
 from raygpu._core.events import Mailbox
 from raygpu._core.limits import Limit
 
+STALL_WARNING_S = 600.0
+
 
 @dataclass(frozen=True)
 class CheckSettings:
@@ -40,6 +42,27 @@ class Plan:
     """Nobody asked for these GPUs: they are raygpu's default."""
     sees_own_cards_only: bool = False
     """Ray shows this worker its own cards only, and it takes the first. Ranks of a group see each other's too."""
+    stall_s: float = STALL_WARNING_S
+    """How long a worker may show no progress."""
+
+    @property
+    def sample_s(self) -> float:
+        """The time between a worker's samples."""
+        return min(self.stall_s / 10, 30)
+
+
+@dataclass
+class Work:
+    """What is known of the user's code in a launch."""
+
+    reported_at: float = 0
+    has_saved: bool = False
+    """Whether it has saved a checkpoint since it started."""
+    can_resume: bool = False
+    """Whether it has asked for a checkpoint, or is of a kind that Ray restores."""
+    is_done: bool = False
+    """It has met its stop criteria, so being stopped counts as finishing."""
+    drew_stall_warning: bool = False
 
 
 @dataclass(eq=False)
@@ -57,3 +80,6 @@ class Launch:
     """What the group was acquired for, if the session acquired it."""
     failed: bool = False
     pause_s: float = 0
+    is_in_driver: bool = False
+    """Its worker is the user's own process, which is never ended."""
+    work: Work = field(default_factory=Work)

@@ -7,8 +7,9 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 from raygpu._core.capacity import Request
+from raygpu._core.events import Check, Fault
 from raygpu._core.limits import Limit
-from raygpu._core.plan import Plan
+from raygpu._core.plan import CheckSettings, Plan
 from raygpu._core.policy import CardKey
 from raygpu.errors import Finding
 
@@ -40,6 +41,13 @@ class Placer(Protocol):
     def give_back(self, group: Group, *, rest_s: float = 0, reuse: bool = False) -> None: ...
 
     def close(self, *, keep_lent: bool = False) -> None: ...
+
+
+class Retest(Protocol):
+    """A kernel in a fresh process on each card of some workers."""
+
+    def faults(self) -> list[tuple[str, Fault]] | None:
+        """Each with its node's id, or None while the kernels run. A node that does not answer gives none."""
 
 
 class Cluster(Protocol):
@@ -80,6 +88,14 @@ class Cluster(Protocol):
 
     def card_fails(self, group: Group, plan: Plan) -> bool:
         """Check a group's one card, and avoid it if it fails."""
+
+    def retest(self, workers: Sequence[Check], settings: CheckSettings, *, spare_full_cards: bool) -> Retest: ...
+
+    def end(self, workers: Sequence[Check]) -> None:
+        """Kill these processes, whatever they are stuck in."""
+
+    def stacks(self, workers: Sequence[Check]) -> list[tuple[str, ...]]:
+        """The Python stacks of workers that cannot tell them, as a hung call holds the GIL."""
 
     def description(self, request: Request) -> str: ...
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from raygpu._core.events import Ended, Judged, Measured, Said, SessionEvent, Warned
-from raygpu.errors import RayGpuError
+from collections.abc import Sequence
+from dataclasses import replace
+
+from raygpu._core.events import AttemptId, Ended, Found, Judged, Measured, Said, SessionEvent, Warned
+from raygpu.errors import Finding, Phase, RayGpuError
 from raygpu.report import Attempt, CardUse, GpuReport, RunRecord
 from raygpu.spec import GpuSpec
 
@@ -12,24 +15,27 @@ class Record:
     def __init__(self, spec: GpuSpec, versions: dict[str, str], start: float) -> None:
         self.run = RunRecord(start=start)
         self.report = GpuReport(spec=spec, versions=versions, runs=[self.run])
-        self._open: dict[tuple[str, str], Attempt] = {}
+        self._attempts: dict[AttemptId, Attempt] = {}
+        self._early: dict[AttemptId, list[SessionEvent]] = {}
+        """A trial can fail in its constructor, before its check has been judged."""
 
     def add(self, event: SessionEvent) -> None:
         if isinstance(event, Judged):
             self.report.attempts.append(attempt := _attempt(event))
+            early = self._early.pop(event.check.attempt, [])
             if event.started:
-                self._open[event.check.key, event.check.role] = attempt
+                self._attempts[event.check.attempt] = attempt
+                for each in early:
+                    self.add(each)
             if attempt.torch:
                 self.report.versions.setdefault("torch", attempt.torch)
-        elif isinstance(event, Measured) and (event.key, event.role) in self._open:
-            attempt = self._open[event.key, event.role]
-            attempt.findings = list(event.findings)
-            for card, use in zip(attempt.cards, event.cards, strict=True):
-                card.used, card.peak_memory = use.used, use.peak
-        elif isinstance(event, Ended) and (event.key, event.role) in self._open:
-            self._open.pop((event.key, event.role)).end = event.time
+        elif isinstance(event, Measured | Found | Ended):
+            if event.attempt in self._attempts:
+                _amend(self._attempts[event.attempt], event)
+            else:
+                self._early.setdefault(event.attempt, []).append(event)
         elif isinstance(event, Warned):
-            self.run.findings += event.findings
+            self._note(event.findings)
         elif isinstance(event, Said) and event.is_plan:
             self.run.plan = event.text
 
@@ -45,9 +51,25 @@ class Record:
         else:
             self.run.status = "failed" if error else "finished"
         if isinstance(error, RayGpuError):
-            self.run.findings += error.findings
-        while self._open:
-            self._open.popitem()[1].end = end
+            self._note(error.findings)
+        for attempt in self._attempts.values():
+            if attempt.outcome == "running":
+                attempt.end, attempt.outcome = end, "stopped"
+
+    def _note(self, findings: Sequence[Finding]) -> None:
+        phase: Phase = "run" if self._attempts else "plan"
+        self.run.findings += [replace(each, phase=each.phase or phase) for each in findings]
+
+
+def _amend(attempt: Attempt, event: Measured | Found | Ended) -> None:
+    if isinstance(event, Measured):
+        attempt.findings = [each for each in attempt.findings if each.code != "gpu-unused"] + list(event.findings)
+        for card, use in zip(attempt.cards, event.cards, strict=True):
+            card.used, card.peak_memory, card.utilization = use.used, use.peak, use.utilization
+    elif isinstance(event, Found):
+        attempt.findings.append(event.finding)
+    else:
+        attempt.end, attempt.outcome = attempt.end or event.time, event.outcome
 
 
 def _attempt(event: Judged) -> Attempt:
@@ -68,4 +90,5 @@ def _attempt(event: Judged) -> Attempt:
         torch=check.torch,
         driver=check.driver,
         started=event.started,
+        restarts=event.restarts,
     )

@@ -4,52 +4,115 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
-from raygpu._core.events import Emit, Ended, Judged, Measured, Said, Usage, Use, VariableSet, Warned
+from raygpu._core.events import (
+    AttemptId,
+    Check,
+    Device,
+    Emit,
+    Ended,
+    Found,
+    Measured,
+    Said,
+    Sample,
+    Signs,
+    Usage,
+    Use,
+    VariableSet,
+    Warned,
+    fault_at,
+)
+from raygpu._core.plan import Launch
+from raygpu._core.policy import CardKey
 from raygpu._devices.mask import MASK_VARIABLES
 from raygpu._devices.nvml import Card
-from raygpu.errors import Finding
+from raygpu.errors import Finding, Outcome, Phase, listed
+
+
+@dataclass(eq=False)
+class Worker:
+    """One attempt, from its passed check on."""
+
+    check: Check
+    name: str
+    launch: Launch
+    heard_at: float
+    sample: Sample | None = None
+    signs: list[Signs] = field(default_factory=list)
+    outcome: Outcome = "running"
+    has_told_end: bool = False
+    codes: set[str] = field(default_factory=set)
+    """Those of the findings that it has drawn."""
+
+    @property
+    def cards(self) -> set[CardKey]:
+        return {(self.check.node_id, each.ray_id) for each in self.check.devices}
+
+    def about(self, finding: Finding, phase: Phase = "run", devices: Sequence[Device] = ()) -> Finding:
+        """The finding, with this worker and its cards as the place."""
+        placed = fault_at(finding, self.check.node, devices or self.check.devices).finding
+        return replace(placed, worker=self.name, phase=phase)
 
 
 class Running:
     def __init__(self, if_unused: str, emit: Emit, now: Callable[[], float]) -> None:
         self._if_unused, self._emit, self._now = if_unused, emit, now
-        self._workers: dict[str, dict[str, Judged]] = {}
+        self._workers: dict[str, dict[str, Worker]] = {}
+        """By key and role. One that has ended stays until its launch goes, as its card may yet have to be tried."""
         self._homes: dict[str, tuple[str, str]] = {}
         self._warned: set[str] = set()
 
-    def add(self, judged: Judged) -> None:
-        check = judged.check
-        self.end(check.key, check.role)
-        if judged.started:
-            self._workers.setdefault(check.key, {})[check.role] = judged
-        self._emit(judged)
-        self.saw_cards(check.node_id, check.node, [each.card for each in check.devices])
+    def add(self, worker: Worker) -> None:
+        roles = self._workers.setdefault(worker.check.key, {})
+        if (earlier := roles.get(worker.check.role)) and earlier.outcome == "running":
+            self.end(earlier, "stopped" if earlier.check.pid == worker.check.pid else "failed")  # Ray has restarted it
+        roles[worker.check.role] = worker
 
-    def end(self, key: str, role: str | None = None) -> None:
-        """All the workers under a key, or just one of them."""
-        workers = self._workers.get(key, {})
-        for each in [each for each in workers if role in (None, each)]:
-            del workers[each]
-            self._emit(Ended(key, each, self._now()))
-        if not workers:
-            self._workers.pop(key, None)
+    def find(self, attempt: AttemptId) -> Worker | None:
+        worker = self._workers.get(attempt[0], {}).get(attempt[1])
+        return worker if worker and worker.check.attempt == attempt else None
+
+    def of(self, launch: Launch) -> list[Worker]:
+        return list(self._workers.get(launch.plan.key, {}).values())
+
+    def all(self) -> list[Worker]:
+        """Those that have not ended."""
+        return [each for roles in self._workers.values() for each in roles.values() if each.outcome == "running"]
+
+    def end(self, worker: Worker, outcome: Outcome) -> None:
+        """The first outcome stays, except that a worker can be found to have failed afterwards."""
+        if worker.outcome == "running" or outcome == "failed":
+            worker.outcome = "finished" if outcome == "stopped" and worker.launch.work.is_done else outcome
+            self._emit(Ended(worker.check.attempt, self._now(), worker.outcome))
+
+    def remove(self, launch: Launch) -> None:
+        for worker in self._workers.pop(launch.plan.key, {}).values():
+            self.end(worker, "stopped")
 
     def shares(self) -> Iterator[tuple[str, str | None, float]]:
         """The node id, UUID and share of each card that a worker holds."""
-        for check in (each.check for workers in self._workers.values() for each in workers.values()):
+        for check in (each.check for each in self.all()):
             yield from ((check.node_id, each.card.uuid, check.share) for each in check.devices)
 
-    def used(self, usage: Usage) -> tuple[Finding, ...]:
+    def note(self, worker: Worker, finding: Finding) -> bool:
+        """Put a finding on a worker's record. False if it has one of that code already."""
+        if is_new := finding.code not in worker.codes:
+            worker.codes.add(finding.code)
+            self._emit(Found(worker.check.attempt, finding))
+        return is_new
+
+    def used(self, worker: Worker, usage: Usage) -> tuple[Finding, ...]:
         """Returns the `gpu-unused` findings, if the spec makes those an error."""
-        if (judged := self._workers.get(usage.key, {}).get(usage.role)) is None:
-            return ()
         uses = tuple(replace(u, used="unknown") if u.used == "no" and not usage.conclusive else u for u in usage.cards)
-        findings = tuple(_unused(judged, uses))
-        self._emit(Measured(usage.key, usage.role, uses, findings))
-        if usage.final:
-            self.end(usage.key, usage.role)
+        findings = tuple(_unused(worker, uses, "run" if usage.outcome == "running" else "end"))
+        self._emit(Measured(usage.attempt, uses, findings))
+        if usage.outcome != "running":
+            worker.has_told_end = True
+            self.end(worker, usage.outcome)
+        if usage.strays:
+            self.note(worker, stray := _stray(worker, usage.strays))
+            self.once(stray.code, Warned((stray,)))
         if findings and self._if_unused == "warn":
             self.once("gpu-unused", Warned(findings))
         return findings if self._if_unused == "error" else ()
@@ -82,12 +145,19 @@ class Running:
             self._emit(event)
 
 
-def _unused(judged: Judged, uses: Sequence[Use]) -> Iterator[Finding]:
+def _unused(worker: Worker, uses: Sequence[Use], phase: Phase) -> Iterator[Finding]:
     if any(each.used == "yes" for each in uses):
         found, fix = "the worker holds several cards, and put nothing on this one.", "lower gpus_per_worker."
     else:
         found = "the worker holds the card, and has put nothing on it."
         fix = "move the model and its data there, with .to(raygpu.get_device()), or set gpus_per_worker=0."
-    for device, use in zip(judged.check.devices, uses, strict=True):
+    for device, use in zip(worker.check.devices, uses, strict=True):
         if use.used == "no":
-            yield Finding("gpu-unused", found, fix, judged.check.node, device.card.id, judged.worker, device.card.name)
+            yield worker.about(Finding("gpu-unused", found, fix), phase, [device])
+
+
+def _stray(worker: Worker, ordinals: Sequence[int]) -> Finding:
+    theirs, own = listed([f"cuda:{n}" for n in ordinals]), listed([f"cuda:{d.ordinal}" for d in worker.check.devices])
+    found = f"it has put tensors on {theirs}, which is another worker's card. Its own is {own}."
+    fix = "use raygpu.get_device() in place of a fixed number, also as torch.load's map_location."
+    return worker.about(Finding("wrong-device", found, fix))

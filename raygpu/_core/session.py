@@ -19,19 +19,25 @@ from raygpu._core.events import (
     FROM_WORKERS,
     Check,
     Emit,
+    Failed,
     InnerTrainer,
     Judged,
     Mailbox,
+    OfAttempt,
     Said,
+    Sample,
+    Signs,
     Usage,
     VariableSet,
     Warned,
     WorkerEvent,
 )
-from raygpu._core.plan import CheckSettings, Launch, Plan
+from raygpu._core.plan import STALL_WARNING_S, CheckSettings, Launch, Plan
 from raygpu._core.policy import Decision, Policy, exonerated
 from raygpu._core.ports import Clock, Cluster
-from raygpu._core.running import Running
+from raygpu._core.recovery import Recovery
+from raygpu._core.restarts import Verdict
+from raygpu._core.running import Running, Worker
 from raygpu._core.waiting import Waiting
 from raygpu.errors import Finding, RayGpuError, Scope, error_for, listed
 from raygpu.spec import GpuSpec
@@ -41,6 +47,7 @@ _T = TypeVar("_T")
 _NOT_STARTED = "Your function was not started. `raygpu doctor` checks every card."
 _GRACE_S = 3.0  # for a group's other workers to finish their checks, when one has died
 _SPARE_WAIT_S = 15.0
+_POLL_S = 0.25
 
 
 class Session:
@@ -53,6 +60,7 @@ class Session:
         self._checks = Checks(spec.check_timeout_s, self._clock.time)
         self.waiting = Waiting(spec.wait_timeout_s, cluster, emit, self._clock)
         self.running = Running(spec.if_unused, emit, self._clock.time)
+        self.recovery = Recovery(spec, cluster, self.running, emit, self._clock.time)
         self.on_cpu = False
         """Whether the run has fallen back."""
         self.error: RayGpuError | None = None
@@ -153,6 +161,7 @@ class Session:
             watch_use=spec.if_unused != "ignore",
             mailbox=self._mailbox,
             key=key,
+            stall_s=spec.stall_timeout_s or STALL_WARNING_S,
         )
         self._launches[key] = Launch(replace(usual, **plan), request, unit, group=group, placed_as=place)
         return self._launches[key]
@@ -175,8 +184,12 @@ class Session:
             while (in_group or launch.group is None) and self.waiting.goes_on():
                 pass
             self.waiting.pause(0)
-            own = {name: getattr(launch.plan, name) for name in ("role", "sees_own_cards_only", "mailbox", "watch_use")}
-            launch = self.launch(launch.unit, launch.plan.gpus, launch.request, launch.placed_as, **own)
+            launch = self.relaunch(launch)
+
+    def relaunch(self, launch: Launch) -> Launch:
+        """The same again, for one that has been released."""
+        own = {name: getattr(launch.plan, name) for name in ("role", "sees_own_cards_only", "mailbox", "watch_use")}
+        return self.launch(launch.unit, launch.plan.gpus, launch.request, launch.placed_as, **own)
 
     def await_checks(self, launch: Launch, are_done: Callable[[], bool], *, until_a_fault: bool = False) -> None:
         """`are_done` waits a moment for the workers' answers. One that is stuck in a CUDA call never gives any."""
@@ -212,8 +225,10 @@ class Session:
         if not checks:
             return True
         findings = list(dict.fromkeys(fault.finding for check in checks for fault in check.faults))
+        retries, restarts = self._policy.retries(launch.unit), self.recovery.restarts.counts[launch.unit]
         for check in checks:
-            self.running.add(Judged(check, self._label(check), self._policy.retries(launch.unit), started=not findings))
+            self._emit(Judged(check, self._label(check), retries, not findings, restarts))
+            self.running.saw_cards(check.node_id, check.node, [each.card for each in check.devices])
         decision = self._policy.judge(launch.unit, checks, functools.partial(self.cluster.fits_without, launch.request))
         if decision is None:
             self._has_started = True
@@ -246,6 +261,47 @@ class Session:
                 self.release(launch)
         return not self.cluster.has_cards(one)
 
+    # Workers that have started.
+
+    def reported(self, launch: Launch) -> None:
+        launch.work.reported_at = self._clock.time()
+
+    def verdict(self, launch: Launch) -> Verdict | None:
+        """For work that has failed or come to its end, as of the last `read`. None while its cards are being tried."""
+        if self.recovery.is_pending(launch, is_awaited=True):
+            return None
+        if (cause := self.recovery.take_cause(launch)) is None:
+            return Verdict()
+        verdict, first = (
+            self.recovery.restarts.decide(launch.unit, launch.work, cause, self.how_to_resume),
+            cause.findings[0],
+        )
+        if verdict.error:
+            self.say(f"[{first.code}] {first.place}: {verdict.error.note}")
+            return verdict
+        try:
+            self.cluster.admit(launch.request, 1)
+        except RayGpuError as error:  # the work stays due, so that a restored run takes it up
+            others = [each for each in error.findings if replace(each, worker=first.worker) not in cause.findings]
+            self.defer(error_for([*cause.findings, *others], self.how_to_resume))
+        else:
+            count = f"{self.recovery.restarts.counts[launch.unit]} of {self.spec.max_restarts}"
+            self.say(f"[{first.code}] {first.place}: restarting ({count}), from the latest checkpoint if there is one.")
+        return verdict
+
+    def await_cause(self, launch: Launch) -> None:
+        while self.recovery.is_pending(launch, is_awaited=True):
+            self._clock.sleep(_POLL_S)
+            self.read()
+
+    def await_verdict(self, launch: Launch) -> Verdict:
+        self.await_cause(launch)
+        return self.verdict(launch) or Verdict()
+
+    def post(self, event: WorkerEvent) -> None:
+        """For a worker in the session's own process, from any of its threads."""
+        self._mailbox.post(FROM_WORKERS, event)
+
     def release(self, launch: Launch, *, keep_group: bool = False) -> None:
         """Its workers are over. Their group is removed, which ends them, unless it may be kept for the next trial."""
         self.read()
@@ -254,7 +310,8 @@ class Session:
     def discard(self, launch: Launch, *, keep_group: bool = False) -> None:
         """The same, for a launch that has no news to wait for."""
         key = launch.plan.key
-        self.running.end(key)
+        self.running.remove(launch)
+        self.recovery.take_cause(launch)
         self._checks.take(key, ended=True)
         self._launches.pop(key, None)
         self._may_deadlock |= self._inner_trainers.pop(key, None) is not None
@@ -271,6 +328,9 @@ class Session:
         try:
             if self._launches:
                 self.read()
+            while self.recovery.doubts_a_result:
+                self._clock.sleep(_POLL_S)
+                self.read()
         finally:
             self.cluster.placer.close(keep_lent=keep_groups)
 
@@ -279,12 +339,13 @@ class Session:
     def read(self) -> None:
         """Take in what the workers have posted. An error that this brings is kept in `error`."""
         events = self._mailbox.drain(FROM_WORKERS)
-        if self._losses != self._mailbox.losses:
+        if has_lost := self._losses != self._mailbox.losses:
             self._losses = self._mailbox.losses
             self._checks.forget_unfinished()
             self._inner_trainers.clear()
         for arrived, event in events:
             self.accept(event, arrived)
+        self.recovery.poll(lost_samples=has_lost, waiting=self._inner_trainers)
         waiting = [(self._launches[key].group, request) for key, request in self._inner_trainers.items()]
         if self._may_deadlock and waiting and all(group is not None for group, _ in waiting):
             self._may_deadlock = False
@@ -294,9 +355,9 @@ class Session:
     def accept(self, event: WorkerEvent, arrived: float | None = None) -> None:
         if event.key not in self._launches:
             return
-        if isinstance(event, Usage):
-            if findings := self.running.used(event):
-                self.defer(error_for(findings))
+        arrived = arrived or self._clock.time()
+        if isinstance(event, OfAttempt):
+            self._from_started(event, arrived)
         elif isinstance(event, VariableSet):
             self.running.variable_set(event, self._label(event))
         elif isinstance(event, InnerTrainer):
@@ -304,15 +365,40 @@ class Session:
             self._may_deadlock = True
             if event.bundles:
                 self._inner_trainers[event.key] = Request(event.bundles)
-        elif self._checks.add(event, arrived or self._clock.time()) and event.note:
-            self.say(f"{self._label(event)} on {event.node} {event.note}")
+        elif self._checks.add(event, arrived):
+            if event.note:
+                self.say(f"{self._label(event)} on {event.node} {event.note}")
+            if event.state == "done" and not event.faults:
+                self.running.add(Worker(event, self._label(event), self._launches[event.key], arrived))
+                self.recovery.slowest_check_s = max(self.recovery.slowest_check_s, event.check_s or 0)
+
+    def _from_started(self, event: OfAttempt, arrived: float) -> None:
+        launch, worker = self._launches[event.key], self.running.find(event.attempt)
+        if isinstance(event, Failed):
+            self.recovery.failed(launch, worker, event)
+        elif worker is None:
+            return
+        elif isinstance(event, Sample):
+            worker.sample, worker.heard_at = event, arrived
+        elif isinstance(event, Signs):
+            self.recovery.saw_signs(worker, event)
+        elif not isinstance(event, Usage):
+            launch.work.can_resume = True
+        else:
+            if event.outcome == "finished" and not self.recovery.is_pending(launch):
+                self.recovery.restarts.finished_on(worker.cards)
+            if findings := self.running.used(worker, event):
+                self.defer(error_for(findings))
 
     def _label(self, event: Check | VariableSet) -> str:
         return ", ".join(filter(None, [self._launches[event.key].name, event.role]))
 
     def _named(self, check: Check) -> Check:
         worker = self._label(check)
-        faults = [replace(f, finding=replace(f.finding, worker=f.finding.worker or worker)) for f in check.faults]
+        faults = [
+            replace(f, finding=replace(f.finding, worker=f.finding.worker or worker, phase="check"))
+            for f in check.faults
+        ]
         return replace(check, faults=tuple(faults))
 
 

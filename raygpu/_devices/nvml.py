@@ -15,7 +15,7 @@ from raygpu._devices.sizes import rough_size
 from raygpu.errors import Finding, fault, printable
 
 try:
-    import pynvml
+    import pynvml as pynvml
 except ImportError:  # uninstalling an old package of that name takes nvidia-ml-py's file with it
     pynvml = None
 
@@ -27,8 +27,10 @@ HANG_FIX = (
     "see whether `nvidia-smi` hangs too; if so the driver needs a reset. If it is only slow, raise check_timeout_s."
 )
 
+REPORT_CARD = "stay off the card with exclude_device_ids, and tell the administrator (`nvidia-smi -q`, Xid in `dmesg`)."
+
 # The numbers of nvml.h, which an old binding may have no names for.
-_UNINITIALIZED, _GPU_IS_LOST, _UNKNOWN = 1, 15, 999
+_UNINITIALIZED, GPU_IS_LOST, _UNKNOWN = 1, 15, 999
 _STATES: dict[int, DriverState] = {9: "not-loaded", 12: "absent", 18: "mismatch"}
 _MODES = {2: "prohibited", 3: "exclusive"}
 _NEWEST_NAMES = ("nvmlMemory_v2", "nvmlDeviceGetMPSComputeRunningProcesses", "nvmlDeviceGetMigMode")
@@ -91,17 +93,17 @@ class Inventory:
 
 def inventory(timeout_s: float | None = None) -> Inventory:
     """Read NVML. It ignores the mask, and does not initialise CUDA. Raises `check-timeout`."""
-    if (result := _within(timeout_s, _inventory)) is None:
+    if (result := within(timeout_s, _inventory)) is None:
         raise fault("check-timeout", f"the NVIDIA driver did not list its cards within {timeout_s:g} s.", HANG_FIX)
     return result
 
 
 def refreshed(card: Card, timeout_s: float | None = None) -> Card:
     """The same card, read again if NVML answers."""
-    return _within(timeout_s, lambda: _reread(card)) or card
+    return within(timeout_s, lambda: _reread(card)) or card
 
 
-def _within(timeout_s: float | None, read: Callable[[], _T]) -> _T | None:
+def within(timeout_s: float | None, read: Callable[[], _T]) -> _T | None:
     """None if it takes too long. Unlike a hung start of CUDA, a hung call to NVML does not hold the GIL."""
     if timeout_s is None:
         return read()
@@ -122,10 +124,10 @@ def uuids(timeout_s: float) -> list[str | None] | None:
     """Each card's UUID in NVML's order, with None for a lost card. This is much quicker than an inventory."""
 
     def read() -> list[str | None]:
-        handles = [_field(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(_field(_count) or 0)]
-        return [handle and _field(pynvml.nvmlDeviceGetUUID, handle) for handle in handles]
+        handles = [query(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(query(_count) or 0)]
+        return [handle and query(pynvml.nvmlDeviceGetUUID, handle) for handle in handles]
 
-    return _within(timeout_s, read)
+    return within(timeout_s, read)
 
 
 def old_binding() -> Finding | None:
@@ -170,32 +172,43 @@ def _inventory() -> Inventory:
     except pynvml.NVMLError as error:
         return Inventory(_STATES.get(error.value, "unknown"), error=str(error))
     # A card that has fallen off the bus often gives "Unknown Error". That counts only if another card answers.
-    cards = tuple(_card(index, (_GPU_IS_LOST, _UNKNOWN)) for index in indices)
+    cards = tuple(_card(index, (GPU_IS_LOST, _UNKNOWN)) for index in indices)
     return Inventory(
         "ok",
-        tuple(_card(index, (_GPU_IS_LOST,)) for index in indices) if all(card.lost for card in cards) else cards,
-        _field(pynvml.nvmlSystemGetDriverVersion),
-        _field(pynvml.nvmlSystemGetCudaDriverVersion),
+        tuple(_card(index, (GPU_IS_LOST,)) for index in indices) if all(card.lost for card in cards) else cards,
+        query(pynvml.nvmlSystemGetDriverVersion),
+        query(pynvml.nvmlSystemGetCudaDriverVersion),
     )
 
 
-def _reread(card: Card) -> Card:
+def handle_of(card: Card) -> Any:
+    """None if NVML cannot be asked about this card. Raises NVMLError."""
     if card.index is None or card.lost or not _is_usable():
-        return card
+        return None
+    _count()
+    return pynvml.nvmlDeviceGetHandleByUUID(card.uuid) if card.uuid else pynvml.nvmlDeviceGetHandleByIndex(card.index)
+
+
+def _reread(card: Card) -> Card:
     try:
-        _count()
-        if card.uuid:
-            return _described(card, pynvml.nvmlDeviceGetHandleByUUID(card.uuid))
-        return _described(card, pynvml.nvmlDeviceGetHandleByIndex(card.index))
+        return card if (handle := handle_of(card)) is None else _described(card, handle)
     except pynvml.NVMLError as error:
-        return replace(card, lost=error.value == _GPU_IS_LOST)
+        return replace(card, lost=error.value == GPU_IS_LOST)
 
 
-def _field(query: Callable[..., Any], *args: object) -> Any:
+def query(call: Callable[..., Any], *args: object) -> Any:
+    """None where NVML has no answer."""
     try:
-        return query(*args)
+        return call(*args)
     except (pynvml.NVMLError, UnicodeDecodeError):  # WSL2 has returned garbage for names
         return None
+
+
+def ecc_errors(handle: Any) -> int | None:
+    """The uncorrected ones, since the driver was loaded."""
+    kind, counter = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+    count: int | None = query(pynvml.nvmlDeviceGetTotalEccErrors, handle, kind, counter)
+    return count
 
 
 def _card(index: int, lost: tuple[int, ...]) -> Card:
@@ -207,31 +220,26 @@ def _card(index: int, lost: tuple[int, ...]) -> Card:
 
 def _described(card: Card, handle: Any) -> Card:
     # The first version of the call, which is all that drivers before 510 have, counts the driver's reserve as used.
-    memory = _field(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
-    memory = memory or _field(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    memory = query(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+    memory = memory or query(pynvml.nvmlDeviceGetMemoryInfo, handle)
     processes = [
-        *(_field(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()),
-        *(_field(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle) or ()),
+        *(query(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()),
+        *(query(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle) or ()),
     ]
-    mig_now, _ = _field(pynvml.nvmlDeviceGetMigMode, handle) or (0, 0)
+    mig_now, _ = query(pynvml.nvmlDeviceGetMigMode, handle) or (0, 0)
     return replace(
         card,
-        uuid=_field(pynvml.nvmlDeviceGetUUID, handle),
-        name=_field(pynvml.nvmlDeviceGetName, handle),
+        uuid=query(pynvml.nvmlDeviceGetUUID, handle),
+        name=query(pynvml.nvmlDeviceGetName, handle),
         total=memory.total if memory else None,
         free=memory.free if memory else None,
         used=memory.used if memory else None,
-        capability=_field(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
-        compute_mode=_MODES.get(_field(pynvml.nvmlDeviceGetComputeMode, handle), "default"),
-        ecc_errors=_field(
-            pynvml.nvmlDeviceGetTotalEccErrors,
-            handle,
-            pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
-            pynvml.NVML_VOLATILE_ECC,
-        ),
+        capability=query(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
+        compute_mode=_MODES.get(query(pynvml.nvmlDeviceGetComputeMode, handle), "default"),
+        ecc_errors=ecc_errors(handle),
         mig=bool(mig_now),
         holders=tuple(dict.fromkeys(_holders(processes))),
-        displays=_holders(_field(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle)),
+        displays=_holders(query(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle)),
     )
 
 

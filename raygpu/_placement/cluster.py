@@ -18,7 +18,7 @@ from raygpu._core.policy import CardKey
 from raygpu._devices.ids import Ids
 from raygpu._devices.mask import MASK
 from raygpu._devices.sizes import CONTEXT_ALLOWANCE, rough_size
-from raygpu._placement import allow_list, deadlock, steering
+from raygpu._placement import allow_list, deadlock, retest, steering
 from raygpu._placement.idle import claim_idle
 from raygpu._placement.placer import Placer
 from raygpu._placement.pool import Pool
@@ -32,6 +32,8 @@ _MOST_TO_DIAGNOSE = 4
 
 
 class Cluster:
+    retest, end, stacks = retest.Retest, staticmethod(retest.end), staticmethod(retest.stacks)
+
     def __init__(self, spec: GpuSpec, pool: Pool, emit: Emit, on_claim: Callable[[Ids], None] | None = None) -> None:
         """`on_claim` hears of the idle cards that have been claimed on this process's node."""
         self._spec, self.pool, self._emit, self._on_claim = spec, pool, emit, on_claim

@@ -111,6 +111,6 @@ def call_in(group: Any, function: Any, *args: Any) -> Any:
     )
 
 
-def call_on(node_id: str, function: Any, *args: Any) -> Any:
-    """Start one of raygpu's functions on a node, holding no resource. Returns the future."""
-    return _caller().options(**on_node(node_id)).remote(shipped(function), *args)
+def call_on(node_id: str, function: Any, *args: Any, fresh: bool = False) -> Any:
+    """Start one of raygpu's functions on a node, holding no resource. A `fresh` process ends afterwards."""
+    return _caller(fresh=fresh).options(**on_node(node_id)).remote(shipped(function), *args)

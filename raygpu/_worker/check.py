@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import socket
@@ -14,15 +15,15 @@ from typing import Any
 
 import ray
 
-from raygpu._core.events import FROM_WORKERS, Check, Device, Fault, Usage, VariableSet, WorkerEvent
+from raygpu._core.events import FROM_WORKERS, Check, Device, Fault, VariableSet, WorkerEvent
 from raygpu._core.plan import Plan
 from raygpu._devices.environment import set_variables
 from raygpu._devices.mask import MASK
 from raygpu._ray import private
-from raygpu._worker import assignment, numbering, probe, variables
+from raygpu._worker import assignment, launchers, numbering, probe, variables, work
 from raygpu._worker.context import Passed, context
 from raygpu._worker.cuda_check import CudaCheck
-from raygpu._worker.usage import Meter
+from raygpu._worker.monitor import Monitor
 from raygpu._worker.watchdog import watchdog
 from raygpu.errors import RayGpuError
 
@@ -68,7 +69,7 @@ def check(plan: Plan, progress: Callable[[], int] = lambda: 0) -> list[Fault]:
 
     A reused trial actor posts less, since each post costs milliseconds: its caller returns the verdict to Tune.
     """
-    finish()
+    work.finish()
     earlier = context.passed.devices if context.passed and context.passed.plan is plan and plan.mode == "worker" else ()
     context.passed, context.verdicts = None, []
     if context.variables:
@@ -77,49 +78,24 @@ def check(plan: Plan, progress: Callable[[], int] = lambda: 0) -> list[Fault]:
     if plan.gpus:
         with _Check(plan, earlier) as checking:
             verdict = checking.run()
-        if not verdict.faults:
-            meter = Meter(verdict.devices)
-            context.passed = Passed(plan, verdict.devices, meter, None if plan.mailbox else _task_id())
-            if plan.watch_use:
-                meter.watch(progress, tell_usage)
         context.verdicts.append(verdict)
-        if verdict.faults or not earlier:
-            post(plan, verdict)
     else:
         set_variables({MASK: ""})
-        context.passed = Passed(plan)
-    if context.passed and plan.mailbox:
+        verdict = opening(plan)
+    if not verdict.faults:
+        monitor = Monitor(plan, verdict, functools.partial(post, plan), progress) if plan.mailbox else None
+        context.passed = Passed(plan, verdict.devices, monitor, None if plan.mailbox or not plan.gpus else _task_id())
+    if plan.gpus and (verdict.faults or not earlier):
+        post(plan, verdict)
+    if context.passed and context.passed.monitor:
+        context.passed.monitor.start()
+        launchers.refuse_lightnings()
         context.variables = variables.Watch(
             lambda name, value: post(plan, VariableSet(plan.key, plan.role, name, value)),
             context.passed.devices,
             check_started_cuda=probe.is_started() and not was_started,
         )
     return [fault for each in context.verdicts for fault in each.faults]
-
-
-def check_for_verdicts(plan: Plan) -> list[Check]:
-    check(plan)
-    return context.verdicts
-
-
-def tell_usage() -> None:
-    if (passed := context.passed) and passed.meter:
-        post(passed.plan, Usage(passed.plan.key, passed.plan.role, passed.meter.read(), final=False))
-
-
-def finish(*, conclusive: bool = True, tell: Callable[[WorkerEvent], None] | None = None) -> None:
-    """The work that the last check was for has ended. `tell` takes the events in place of the mailbox."""
-    if (passed := context.passed) and passed.meter:
-        passed.meter.stop()
-        usage = Usage(passed.plan.key, passed.plan.role, passed.meter.read(), True, conclusive)
-        tell(usage) if tell else post(passed.plan, usage)
-        context.passed = replace(passed, meter=None)
-
-
-def end_trial(**details: Any) -> None:
-    finish(**details)
-    for callback in list(context.at_stop):
-        callback()
 
 
 def give_up(plan: Plan, error: RayGpuError) -> None:

@@ -12,7 +12,7 @@ from raygpu._core.plan import Plan
 if TYPE_CHECKING:
     from raygpu._core.session import Session
     from raygpu._devices.machine import Machine
-    from raygpu._worker.usage import Meter
+    from raygpu._worker.monitor import Monitor
     from raygpu._worker.variables import Watch
 
 
@@ -22,7 +22,7 @@ class Passed:
 
     plan: Plan
     devices: tuple[Device, ...] = ()
-    meter: Meter | None = None
+    monitor: Monitor | None = None
     task_id: str | None = None
     """Set where the check holds for one task only, as Ray may give this process other work afterwards."""
 
@@ -34,6 +34,7 @@ class WorkerContext:
     """What the last check came to, for a session whose mailbox has lost it."""
     machine: Machine | None = None
     """As of the last full check."""
+    suspects_card: bool = False
     variables: Watch | None = None
     algorithms: list[Passed] = field(default_factory=list)
     """The RLlib algorithms that this process has built itself and not stopped, oldest first."""

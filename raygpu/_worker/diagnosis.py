@@ -13,16 +13,13 @@ from raygpu._core.checks import crashed, hung
 from raygpu._core.plan import CheckSettings
 from raygpu._devices.machine import Machine
 from raygpu._devices.mask import MASK
-from raygpu._devices.nvml import Card, old_binding
+from raygpu._devices.nvml import REPORT_CARD, Card, old_binding
 from raygpu._devices.sizes import rough_size
 from raygpu._worker import platforms, wheels
 from raygpu._worker.probe import Build, Failure
 from raygpu.errors import Finding, listed, printable
 
 _MINIMUM_DRIVER = {11: 450, 12: 525, 13: 580}
-_REPORT_CARD = (
-    "stay off the card with exclude_device_ids, and tell the administrator (`nvidia-smi -q`, Xid in `dmesg`)."
-)
 _INSTALL_DRIVER = "install and load the NVIDIA driver until `nvidia-smi` works, or run on a machine with a GPU."
 _PASS_TO_CONTAINER = (
     "start the container with GPUs (docker run --gpus all, apptainer --nv, or an nvidia.com/gpu limit)."
@@ -95,7 +92,7 @@ def cpu_only(build: Build, machine: Machine, card: Card | None = None) -> Findin
 
 
 def lost_card() -> Finding:
-    return Finding("device-fault", "NVML says that the GPU is lost: it has fallen off the bus.", _REPORT_CARD)
+    return Finding("device-fault", "NVML says that the GPU is lost: it has fallen off the bus.", REPORT_CARD)
 
 
 def low_memory(card: Card, free: int | None, settings: CheckSettings) -> Finding:
@@ -190,7 +187,7 @@ def _no_kernels(symptoms: Symptoms) -> Finding:
 
 def _broken(symptoms: Symptoms) -> Finding:
     errors = symptoms.card.ecc_errors
-    return Finding("device-fault", f"NVML counts {errors} uncorrected ECC errors." if errors else "", _REPORT_CARD)
+    return Finding("device-fault", f"NVML counts {errors} uncorrected ECC errors." if errors else "", REPORT_CARD)
 
 
 def _busy(symptoms: Symptoms) -> Finding:
@@ -259,7 +256,7 @@ _STAGES: dict[str, _Rule] = {
         f"do not set {MASK} or CUDA_DEVICE_ORDER in worker code, or in modules that it imports.",
     ),
     "memory": lambda e: low_memory(e.card, e.failure.free, e.settings),
-    "result": lambda e: Finding("device-fault", f"it computes wrongly: {e.failure.text}.", _REPORT_CARD),
+    "result": lambda e: Finding("device-fault", f"it computes wrongly: {e.failure.text}.", REPORT_CARD),
     "hang": lambda e: hung(e.settings.timeout_s),
     "crash": lambda e: crashed(e.failure.text),
 }

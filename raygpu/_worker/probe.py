@@ -114,10 +114,8 @@ def _try_card(
                 return Failure("memory", ordinal=ordinal, free=free)
             time.sleep(_POLL_S)
         with guard(), torch.cuda.device(ordinal):
-            # Elementwise, because a matmul would leave a cuBLAS workspace behind. Reading back surfaces late errors.
             untouched = not allocator(ordinal, "allocated_bytes").get("peak")
-            numbers = torch.arange(_ELEMENTS, dtype=torch.int32, device="cpu")
-            result = (numbers.to(f"cuda:{ordinal}") * 3 + 1).cpu().tolist()
+            wrong = wrong_result(ordinal)
             torch.cuda.empty_cache()
             if untouched:
                 torch.cuda.reset_peak_memory_stats(ordinal)
@@ -126,7 +124,15 @@ def _try_card(
                 torch.cuda.set_per_process_memory_fraction(min(1.0, settings.cap / total), ordinal)
     except Exception as error:
         return Failure("kernel", str(error), ordinal)
-    for number, value in enumerate(result):
-        if value != number * 3 + 1:
-            return Failure("result", f"{number} * 3 + 1 came out as {value}", ordinal)
-    return None
+    return Failure("result", wrong, ordinal) if wrong else None
+
+
+def wrong_result(ordinal: int) -> str | None:
+    """Run the kernel. It is elementwise, since a matmul would leave a cuBLAS workspace behind."""
+    import torch
+
+    numbers = torch.arange(_ELEMENTS, dtype=torch.int32, device="cpu")
+    result = (numbers.to(f"cuda:{ordinal}") * 3 + 1).cpu().tolist()  # reading back surfaces late errors
+    if result == list(range(1, 3 * _ELEMENTS, 3)):
+        return None
+    return next(f"{n} * 3 + 1 came out as {value}" for n, value in enumerate(result) if value != n * 3 + 1)

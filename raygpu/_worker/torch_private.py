@@ -1,8 +1,10 @@
-"""What raygpu needs from torch, and torch has no public API for. Neither call starts CUDA."""
+"""What raygpu needs from torch and Lightning, and they have no public API for. Neither call starts CUDA."""
 
 from __future__ import annotations
 
 import sys
+
+LIGHTNING_LAUNCHER = "_SubprocessScriptLauncher"
 
 
 def architectures() -> tuple[str, ...]:

@@ -8,8 +8,8 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import psutil
 
@@ -22,11 +22,11 @@ from raygpu._worker import probe
 EARLY_REPORTS = 3
 """How many reports a worker makes before an untouched card counts against it."""
 
-_FIRST_POLL_S, _LAST_POLL_S = 0.2, 2.0
+_NVML_S = 2.0
 _NOISE = 4 * MIB
 _CHILD_CPU_S = 0.3  # less than any program needs to start CUDA
-_GPU_LIBRARIES = (
-    "cupy jax tensorflow numba.cuda pycuda cudf cuml xgboost lightgbm catboost onnxruntime paddle warp taichi faiss"
+GPU_LIBRARIES = (
+    "cupy jax tensorflow numba pycuda cudf cuml xgboost lightgbm catboost onnxruntime paddle warp taichi faiss"
 ).split()
 
 _forks: list[None] = []
@@ -34,51 +34,67 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_parent=lambda: _forks.append(None))
 
 
+@dataclass
+class _Metered:
+    device: Device
+    baseline: tuple[int, int, int]
+    is_used: bool = False
+    least: int | None = None
+    growth: int = 0
+    """`least` and `growth` are of the memory that NVML shows."""
+    percents: int = 0
+    readings: int = 0
+    first_percent: int = 0
+
+    def use(self, *, elsewhere: bool, has_library: bool) -> Use:
+        now = _counters(self.device.ordinal)
+        is_alone = not self.device.card.holders or {each.pid for each in self.device.card.holders} == {os.getpid()}
+        utilization = self.percents / self.readings if self.readings and is_alone else None
+        if self.is_used:
+            return Use("yes", now[2] or None, utilization)
+        was_reset = now[0] < self.baseline[0]
+        is_blind = self.least is None and (has_library or not self.baseline[0])
+        # A library that is only imported leaves no trace. One that ran has loaded kernels, or has kept the card busy.
+        has_trace = self.growth > _NOISE or (has_library and bool(self.growth or self._was_busy))
+        return Use("unknown" if elsewhere or was_reset or is_blind or has_trace else "no", None, utilization)
+
+    @property
+    def _was_busy(self) -> bool:
+        """The first reading may show the check's own kernel."""
+        return self.percents > self.first_percent
+
+
 class Meter:
-    """Watches from a background thread, which ends as soon as torch has used every card."""
-
-    def __init__(self, devices: Sequence[Device]) -> None:
-        self._devices = devices
-        self._baseline = [_counters(device.ordinal) for device in devices]
-        self._used = [False] * len(devices)
-        self._grew = [False] * len(devices)
-        self._least: list[int | None] = [None] * len(devices)
+    def __init__(self, devices: Sequence[Device], *, sees_others: bool = False) -> None:
+        self._sees_others = sees_others
+        self._cards = [_Metered(device, _counters(device.ordinal)) for device in devices]
         self._children_s, self._forks = _children_cpu_s(), len(_forks)
-        self._pids = psutil.pids()
-        self._stopped = threading.Event()
+        self._pids = psutil.pids() if devices else []
 
-    def watch(self, progress: Callable[[], int], early: Callable[[], None]) -> None:
-        """Start looking. `early` is called once, if a card is still untouched after the first few reports."""
-        self._look()
+    def allocations(self) -> list[int]:
+        return [_counters(each.device.ordinal)[0] for each in self._cards]
 
-        def loop() -> None:
-            pause, told = _FIRST_POLL_S, False
-            while not self._stopped.wait(pause) and not self._look():
-                pause = min(pause * 1.01, _LAST_POLL_S)
-                if not told and progress() >= EARLY_REPORTS:
-                    told = True
-                    early()
+    def strays(self) -> tuple[int, ...]:
+        """The ordinals of other cards on which torch has allocated. Ranks of a group see each other's."""
+        if not (self._sees_others and probe.is_started()):
+            return ()
+        own = [each.device.ordinal for each in self._cards]
+        return tuple(n for n in range(sys.modules["torch"].cuda.device_count()) if n not in own and _counters(n)[0])
 
-        threading.Thread(target=loop, name="raygpu-meter", daemon=True).start()
-
-    def stop(self) -> None:
-        self._stopped.set()
+    def saw_utilization(self, position: int, percent: int | None) -> None:
+        if percent is not None:
+            card = self._cards[position]
+            card.first_percent = card.first_percent if card.readings else percent
+            card.percents, card.readings = card.percents + percent, card.readings + 1
 
     def read(self) -> tuple[Use, ...]:
-        self._look()
-        elsewhere = not all(self._used) and (self._had_helper() or any(name in sys.modules for name in _GPU_LIBRARIES))
-        uses = []
-        for position, device in enumerate(self._devices):
-            now = _counters(device.ordinal)
-            if self._used[position]:
-                uses.append(Use("yes", now[2] or None))
-            else:
-                was_reset = now[0] < self._baseline[position][0]
-                blind = self._least[position] is None and not self._baseline[position][0]
-                uses.append(Use("unknown" if elsewhere or was_reset or blind or self._grew[position] else "no"))
-        return tuple(uses)
+        """It waits for NVML only briefly, as the worker's own thread calls this."""
+        is_blind = not self._by_torch() and nvml.within(_NVML_S, self.look) is None
+        elsewhere = not self._by_torch() and (is_blind or self.had_helper())
+        has_library = any(name in sys.modules for name in GPU_LIBRARIES)
+        return tuple(each.use(elsewhere=elsewhere, has_library=has_library) for each in self._cards)
 
-    def _had_helper(self) -> bool:
+    def had_helper(self) -> bool:
         """Whether a child may have done the work, or be about to."""
         forked = len(_forks) > self._forks
         if _runs_a_program(self._pids) or (forked and not probe.is_started()):
@@ -86,18 +102,21 @@ class Meter:
         # Once CUDA has started here, a forked child (a DataLoader's) cannot use it.
         return _children_cpu_s() - self._children_s > _CHILD_CPU_S and not forked
 
-    def _look(self) -> bool:
-        for position, device in enumerate(self._devices):
-            if self._used[position]:
-                continue
-            now, baseline = _counters(device.ordinal), self._baseline[position]
-            if now[:2] not in (baseline[:2], (0, 0)) or now[2] > baseline[2]:
-                self._used[position] = True
-            elif (held := _held(nvml.refreshed(device.card))) is not None:
-                least = self._least[position]
-                self._least[position] = least = held if least is None else min(least, held)
-                self._grew[position] |= held > least + _NOISE
-        return all(self._used)
+    def _by_torch(self) -> bool:
+        for each in (each for each in self._cards if not each.is_used):
+            now = _counters(each.device.ordinal)
+            each.is_used = now[:2] not in (each.baseline[:2], (0, 0)) or now[2] > each.baseline[2]
+        return all(each.is_used for each in self._cards)
+
+    def look(self) -> bool:
+        """Whether torch has used every card. Until it has, NVML's memory is watched for use by something else."""
+        if self._by_torch():
+            return True
+        for each in (each for each in self._cards if not each.is_used):
+            if (held := _held(nvml.refreshed(each.device.card))) is not None:
+                each.least = held if each.least is None else min(each.least, held)
+                each.growth = max(each.growth, held - each.least)
+        return False
 
 
 def _counters(ordinal: int) -> tuple[int, int, int]:

@@ -105,7 +105,7 @@ def _show(record: GpuReport) -> None:
         show(out, printable(f"{heading(run)}. {run.plan}".strip()))
     show(out)
     if record.attempts:
-        show_table(out, _HEADER, _rows(record), {**dict.fromkeys(FAULTS, "red"), "gpu-unused": "yellow"})
+        show_table(out, _HEADER, _rows(record), {**dict.fromkeys([*FAULTS, "failed"], "red"), "gpu-unused": "yellow"})
         show(out)
     if findings := all_findings(record):
         show(out, f"{describe(findings, most=20)}\n")

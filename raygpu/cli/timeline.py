@@ -31,7 +31,7 @@ label { margin-right: 10px } .key { margin: 14px 12px 6px 0; display: inline-blo
 .lane, .idle { background: repeating-linear-gradient(135deg, #fff 0 4px, #dfe4ea 4px 6px) !important }
 .ran { --c: #2f74c0 } .ran.odd { --c: #5b97d8 } .unused { --c: #e9a21b } .held { --c: #8b95a1 } .fault { --c: #d11f2f }
 rect { fill: var(--c) } rect.fault { stroke: var(--c); stroke-width: 2px } rect:hover { fill: #111 }
-.fine { display: none }
+.failed { --c: #8e2a6b } .fine { display: none }
 """
 
 
@@ -43,7 +43,9 @@ def duration(seconds: float) -> str:
 
 def outcome(attempt: Attempt) -> str:
     codes = ", ".join(dict.fromkeys(finding.code for finding in attempt.findings))
-    return codes or ("passed" if attempt.started else "held back")
+    if not attempt.started:
+        return codes or "held back"
+    return ", ".join(filter(None, [codes, attempt.outcome])) or "passed"
 
 
 def heading(run: RunRecord) -> str:
@@ -62,7 +64,14 @@ def page(record: GpuReport, title: str) -> str:
     by_run: dict[int, list[Attempt]] = defaultdict(list)
     for attempt in sorted(record.attempts, key=lambda each: each.start):
         by_run[max(bisect_right(starts, attempt.start) - 1, 0)].append(attempt)
-    keys = {"ran": "ran", "unused": "held, never used", "fault": "failed check", "held": "held back", "idle": "idle"}
+    keys = {
+        "ran": "ran",
+        "unused": "held, never used",
+        "fault": "failed check",
+        "failed": "failed in mid-run",
+        "held": "held back",
+        "idle": "idle",
+    }
     zooms = "".join(
         f"#z{z}:checked ~ .chart {{ --zoom: {z} }} #z{z}:checked ~ .chart .z{z} {{ display: inline }}" for z in _ZOOMS
     )
@@ -150,7 +159,9 @@ def _bars(lane: Sequence[tuple[Attempt, CardUse]], origin: float, end: float) ->
     for number, (attempt, card, row) in enumerate(placed):
         seconds = max((attempt.end or end) - attempt.start, 0)
         kind = "unused" if card.used == "no" else "ran odd" if number % 2 else "ran"
-        if not attempt.started:
+        if attempt.outcome == "failed":
+            kind = "failed"
+        elif not attempt.started:
             kind = "fault" if attempt.findings else "held"
         facts = [
             attempt.worker,

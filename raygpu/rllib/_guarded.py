@@ -17,6 +17,7 @@ from raygpu._ray.shipping import named_like, shipped
 from raygpu.errors import fault
 from raygpu.rllib import _private
 from raygpu.rllib._remote import Learners, Runners, posing_as
+from raygpu.rllib._restart import restart_learners
 from raygpu.rllib._roles import Roles
 from raygpu.rllib._verify import collect_usage, runner_groups, verify
 
@@ -100,10 +101,18 @@ def _verified_after(algorithm: Any) -> Iterator[None]:
         verify(algorithm, algorithm._raygpu_roles.devices)
 
 
+def _restart_learners(algorithm: Any) -> str:
+    text = restart_learners(algorithm)
+    verify(algorithm, algorithm._raygpu_roles.devices)
+    return text
+
+
 def guarded(base: Any, builder: Builder) -> Any:
     """A subclass of `base`. For a trial it is pickled by value, and reaches raygpu through `shipped` alone."""
     start, pose, policy_config = shipped(builder), shipped(posing_as), shipped(_policy_config)
     look, looking, collect = shipped(verify), shipped(_verified_after), shipped(collect_usage)
+
+    new_learners = shipped(_restart_learners)
 
     class Guarded(base):  # type: ignore[misc]
         _raygpu_base = base
@@ -121,9 +130,16 @@ def guarded(base: Any, builder: Builder) -> Any:
             return restored
 
         def train(self) -> Any:
-            with self._raygpu_roles.calling():
-                result = super().train()
-                self._raygpu_roles.trained()
+            roles, restart = self._raygpu_roles, functools.partial(new_learners, self)
+            with roles.calling():
+                roles.repeats(None, restart)
+                try:
+                    result = super().train()
+                except Exception as error:
+                    if not roles.repeats(error, restart):
+                        raise
+                    return self.train()
+                roles.trained()
             return result
 
         def add_module(self, *args: Any, **kwargs: Any) -> Any:
@@ -136,12 +152,14 @@ def guarded(base: Any, builder: Builder) -> Any:
             with looking(self):
                 return super().add_policy(*args, **kwargs)
 
-        def restore_from_path(self, *args: Any, **kwargs: Any) -> None:
+        def restore_from_path(self, path: Any, *args: Any, **kwargs: Any) -> None:
             with looking(self):
                 if self.env_runner_group is None:  # an offline algorithm, for which RLlib's own method fails
-                    Checkpointable.restore_from_path(self, *args, **kwargs)
+                    Checkpointable.restore_from_path(self, path, *args, **kwargs)
                 else:
-                    super().restore_from_path(*args, **kwargs)
+                    super().restore_from_path(path, *args, **kwargs)
+            if not kwargs.get("component"):
+                self._raygpu_roles.checkpoint = str(path), kwargs.get("filesystem")
 
         def __setstate__(self, state: Any) -> None:
             with looking(self):
@@ -152,7 +170,9 @@ def guarded(base: Any, builder: Builder) -> Any:
 
         def save_to_path(self, *args: Any, **kwargs: Any) -> Any:
             with pose(self, base):
-                return base.save_to_path(self, *args, **kwargs)
+                path = base.save_to_path(self, *args, **kwargs)
+            self._raygpu_roles.checkpoint = str(path), kwargs.get("filesystem")
+            return path
 
         def cleanup(self) -> None:
             with contextlib.suppress(Exception):  # a report never fails a run

@@ -16,7 +16,7 @@ import ray
 
 from raygpu._core.capacity import Request, one_card, with_accelerator
 from raygpu._core.checks import crashed
-from raygpu._core.events import Check, Device, Fault, Usage
+from raygpu._core.events import Check, Device, Fault, WorkerEvent
 from raygpu._core.plan import Launch, Plan
 from raygpu._devices import libcuda
 from raygpu._devices.environment import set_variables
@@ -30,12 +30,17 @@ from raygpu._ray import private
 from raygpu._worker import assignment, numbering, probe
 from raygpu._worker import check as worker
 from raygpu._worker.cuda_check import CudaCheck
-from raygpu._worker.usage import EARLY_REPORTS, Meter
-from raygpu.errors import error_for, fault
+from raygpu._worker.monitor import Monitor
+from raygpu._worker.usage import EARLY_REPORTS
+from raygpu.errors import Outcome, error_for, fault
 from raygpu.rllib._config import RoleResources
 
 _ROLE = "local learner"
 _REMOTE_FIX = "use a remote learner (num_workers=1, on the new API stack), or run it under gpu_tuner"
+_NO_RESTART = (
+    "A local learner cannot be restarted, as CUDA starts only once in a process. Restart Python, and go on with "
+    f"GpuAlgorithm.from_checkpoint(path). To have raygpu restart it, {_REMOTE_FIX}."
+)
 
 
 class LocalLearner:
@@ -43,7 +48,7 @@ class LocalLearner:
 
     def __init__(self, run: Run, resources: RoleResources) -> None:
         self._run, self._session, self._resources = run, run.session, resources
-        self._meter: Meter | None = None
+        self.monitor: Monitor | None = None
         self._iterations = 0
         self.devices: tuple[Device, ...] = ()
         if private.is_worker():
@@ -53,15 +58,30 @@ class LocalLearner:
 
     def trained(self) -> None:
         self._iterations += 1
-        if self._iterations == EARLY_REPORTS:
-            self._tell_usage(final=False)
-
-    def _tell_usage(self, *, final: bool) -> None:
-        if self._meter:
-            self._session.accept(Usage(self._key, _ROLE, self._meter.read(), final, bool(self._iterations)))
-            if final and self._iterations >= EARLY_REPORTS:  # an unused card has been raised already
-                self._session.error = None
+        if self.monitor and self._iterations == EARLY_REPORTS:
+            self._session.accept(self.monitor.usage())
             self._session.raise_error()
+        if self.monitor and self._session.recovery.has_cause(self._started):
+            self.raise_fault(None)
+
+    def raise_fault(self, error: Exception | None) -> None:
+        """After a call has failed, or NVML has led to a bad card. CUDA cannot start anew here, so nothing restarts."""
+        if self.monitor and (
+            error is None
+            or self._session.recovery.has_failure(self._started)
+            or self._session.recovery.has_cause(self._started)
+        ):
+            self._session.await_cause(self._started)
+            if cause := self._session.recovery.take_cause(self._started):
+                raise error_for(cause.findings, _NO_RESTART) from error
+
+    def _finish(self) -> None:
+        assert self.monitor
+        earlier = self._session.error
+        outcome: Outcome = "failed" if self._run.last_error else "finished"
+        self.monitor.finish(outcome, conclusive=bool(self._iterations), tries_card=True, tell=self._session.accept)
+        if self._iterations >= EARLY_REPORTS:  # an unused card has been raised already
+            self._session.error = earlier
 
     def _launch(self, request: Request, place: Request | None = None) -> Launch:
         return self._session.launch(
@@ -97,11 +117,19 @@ class LocalLearner:
             fix = f"raise --entrypoint-num-gpus, or set gpus_per_worker={job_gpus:g}."
             raise fault("insufficient-resources", found, fix)
         # A job's entrypoint holds all that this process can reach, so a reservation would wait for ever.
-        self._key = self._session.start(
+        self._started = self._session.start(
             self._launch(request, None if job_gpus else request), self._check, in_group=False
-        ).plan.key
-        self._meter = Meter(self.devices)
-        run.in_ray.callback(self._tell_usage, final=True)
+        )
+        self._started.is_in_driver = True
+        self.monitor = Monitor(self._started.plan, self._verdict, self._tell, lambda: self._iterations)
+        self.monitor.start()
+        run.in_ray.callback(self._finish)
+        run.on_close.callback(self.monitor.stop)
+
+    def _tell(self, event: WorkerEvent) -> None:
+        """A call to Ray after its shutdown would start it again."""
+        if self._run.is_live:
+            self._session.post(event)
 
     def _reachable(self) -> Request:
         """For the run's cards that RLlib can be pointed at from here. The old stack always takes the first ones."""
@@ -151,7 +179,8 @@ class LocalLearner:
             opening, state="done", devices=self.devices, faults=tuple(faults or final), in_driver=bool(final)
         )
         seconds, driver = time.time() - opening.start, self._machine.inventory.driver
-        return [replace(verdict, check_s=seconds, torch=cuda_check.build.version, driver=driver)]
+        self._verdict = replace(verdict, check_s=seconds, torch=cuda_check.build.version, driver=driver)
+        return [self._verdict]
 
     def _in_child(self, cuda_check: CudaCheck, plan: Plan) -> list[Fault]:
         too_full = (

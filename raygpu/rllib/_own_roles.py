@@ -12,11 +12,13 @@ import ray
 from raygpu._core.capacity import Request, with_accelerator
 from raygpu._core.plan import Launch, Plan
 from raygpu._driver.context import driver
+from raygpu._driver.listener import Listener
 from raygpu._driver.run import Run
 from raygpu._driver.settings import conflict
 from raygpu._worker.context import Passed, context
 from raygpu._worker.current_device import calling
-from raygpu.errors import RayGpuError
+from raygpu._worker.monitor import Call
+from raygpu.errors import RayGpuError, describe
 from raygpu.rllib._config import RoleResources
 from raygpu.rllib._local import LocalLearner
 from raygpu.rllib._roles import Roles, Start
@@ -25,11 +27,17 @@ _POLL_S = 0.5
 
 
 class OwnRoles(Roles):
+    outcome = "finished"
+
     def __init__(self, run: Run, resources: RoleResources, whole: Request | None) -> None:
         """`whole` is what all the roles need at once."""
         self._run, self._session, self._whole = run, run.session, whole
         self._accelerator_type = resources.accelerator_type
         self._started: list[Launch] = []
+        self._lock = threading.RLock()
+        """Between the algorithm's thread, and the one that listens while it waits in RLlib."""
+        self._error: RayGpuError | None = None
+        self._session.how_to_resume = "Go on in a new algorithm, with GpuAlgorithm.from_checkpoint(path)."
         self._local = LocalLearner(run, resources) if whole and resources.gpus and not resources.learners else None
         self.devices = self._local.devices if self._local else ()
         self._passed = Passed(Plan(resources.gpus), self.devices)
@@ -51,20 +59,61 @@ class OwnRoles(Roles):
                 "give the algorithm itself to gpu_tuner, or give the tuner resources={'gpus_per_worker': 0}.",
             )
         place = None if is_placed else request
-        return self._session.launch(
-            role, gpus, self._whole or request, place, role=role, sees_own_cards_only=sees_own_cards_only
-        )
+        with self._lock:
+            return self._session.launch(
+                role, gpus, self._whole or request, place, role=role, sees_own_cards_only=sees_own_cards_only
+            )
 
     def start(self, launch: Launch, start: Start) -> Launch:
-        self._started = [each for each in self._started if each is not launch]
-        self._started.append(launch := self._session.start(launch, start))
+        with self._lock:
+            self._started = [each for each in self._started if each is not launch]
+            self._started.append(launch := self._session.start(launch, start))
         return launch
+
+    def _must_restart(self, launch: Launch) -> bool:
+        """If so, the launch has been released. Raises the fault that allows no restart."""
+        recovery = self._session.recovery
+        if not (recovery.has_cause(launch) or recovery.has_failure(launch)):
+            return False
+        verdict = self._session.await_verdict(launch)
+        if verdict.error or self._session.error:
+            self._error = verdict.error or self._session.error
+            self._session.error = None
+        if self._error:
+            raise self._error
+        if verdict.restart:
+            self._started.remove(launch)
+            self._session.release(launch)
+        return verdict.restart
+
+    def restarted(self, launch: Launch) -> Launch | None:
+        with self._lock:
+            return self._session.relaunch(launch) if self._must_restart(launch) else None
+
+    def repeats(self, error: Exception | None, restart_learners: Callable[[], str]) -> bool:
+        if isinstance(error, RayGpuError):
+            return False
+        if self._error:  # what was ended is gone for good
+            raise self._error
+        with self._lock:
+            learners = next((each for each in self._started if each.unit == "learner"), None)
+            if error:
+                self._session.read()
+                if learners and isinstance(error, ray.exceptions.RayActorError):
+                    self._session.recovery.died(learners)
+            if learners and self._must_restart(learners):
+                self._session.say(restart_learners())
+                return True
+            for launch in self._started if error else ():  # env runners are replaced when the iteration begins
+                self._session.await_cause(launch)
+            return any(map(self._session.recovery.has_cause, self._started))
 
     def await_check(self, launch: Launch, is_done: Callable[[], bool]) -> None:
         self._session.await_checks(launch, is_done, until_a_fault=True)
 
     def has_failed(self, launch: Launch) -> bool:
-        return self._session.has_failed(launch)
+        with self._lock:
+            return self._session.has_failed(launch)
 
     @contextlib.contextmanager
     def ending_if_stuck(self, launch: Launch) -> Iterator[None]:
@@ -83,29 +132,50 @@ class OwnRoles(Roles):
             thread.join()
 
     def read(self) -> None:
-        self._session.read()
-        self._session.raise_error()
-        for launch in self._started:
-            if self._session.has_news(launch) and not self.has_failed(launch):  # a restart that went well
-                self._session.passes(launch)
+        with self._lock:
+            self._session.read()
+            self._session.raise_error()
+            for launch in self._started:
+                if self._session.has_news(launch) and not self.has_failed(launch):  # a restart that went well
+                    self._session.passes(launch)
+
+    def _listen(self) -> None:
+        if self._lock.acquire(blocking=False):
+            try:
+                self._session.read()
+            finally:
+                self._lock.release()
 
     def trained(self) -> None:
-        self._session.read()
-        if self._local:
-            self._local.trained()
+        with self._lock:
+            self._session.read()
+            if self._local:
+                self._local.trained()
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
         """If it is the last call, and fails, then so has the run."""
+        monitor = self._local.monitor if self._local else None
         try:
-            with calling(self._passed):
+            with calling(self._passed), Listener(self._listen, at_end=False), Call(monitor):
                 yield
         except BaseException as error:
+            if isinstance(error, Exception) and self._run.is_live:
+                self._explain(error)
             # A copy, since the traceback would keep a dropped algorithm alive, and with it its cards.
             is_plain = isinstance(error, RayGpuError | KeyboardInterrupt | SystemExit)
             self._run.last_error = copy.copy(error) if is_plain else RuntimeError()
             raise
         self._run.last_error = None
+
+    def _explain(self, error: Exception) -> None:
+        """RLlib hides an env runner's error behind one of its own, so the cause goes into a note on that."""
+        with self._lock:
+            self._session.read()
+            if self._local:
+                self._local.raise_fault(error)
+        if (hidden := self._session.recovery.unplaced.get("hidden-gpu")) and not isinstance(error, RayGpuError):
+            vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), describe([hidden])]
 
     def close(self) -> None:
         self._run.close()

@@ -22,6 +22,7 @@ HOOKS = (
 )
 GROUP_ATTRIBUTES = ("_remote_args", "_worker_manager", "env_runner_cls")
 EXECUTOR_ATTRIBUTES = ("_resources_per_worker", "_num_workers", "_placement_group")
+LEARNER_GROUP_ATTRIBUTES = ("_module_spec", "_backend_executor")
 ACTOR_MANAGER_ATTRIBUTES = ("_actors",)
 CONFIG_ATTRIBUTES = ("_fake_gpus",)
 UNVERIFIED = ("__ray_call__",)  # Ray adds it to each actor class

@@ -20,10 +20,12 @@ from raygpu._core.plan import Launch, Plan
 from raygpu._ray import hooks
 from raygpu._ray.shipping import named_like, shipped
 from raygpu._worker import check as worker
+from raygpu._worker import work
 from raygpu.rllib import _private
 from raygpu.rllib._roles import Roles
 
 _POLL_S = 0.25
+_WATCHED = ("build", "update", "sample", "get_state", "set_state")
 _Executor: Any = hooks.find(_private.EXECUTOR.hook)
 
 
@@ -40,12 +42,13 @@ def posing_as(instance: Any, cls: type) -> Iterator[None]:
 def _checked(base: Any, plan: Plan, *, numbered: bool = False) -> Any:
     """A subclass that is checked whenever it is constructed, restarts included. It is pickled by value."""
     check, require_passed, pose = shipped(worker.check), shipped(worker.require_passed), shipped(posing_as)
-    parcel = shipped(plan)
+    parcel, call = shipped(plan), shipped(work.call)
 
     class Checked(base):  # type: ignore[misc]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             if not check(replace(parcel, role=f"{parcel.role} {os.getpid()}") if numbered else parcel):
-                super().__init__(*args, **kwargs)
+                with call():
+                    super().__init__(*args, **kwargs)
             elif ray.get_runtime_context().was_current_actor_reconstructed:
                 require_passed()  # or RLlib would take it for healthy; at a first start, its parent asks
 
@@ -53,6 +56,15 @@ def _checked(base: Any, plan: Plan, *, numbered: bool = False) -> Any:
             with pose(self, base):
                 return base.save_to_path(self, *args, **kwargs)
 
+    def watched(name: str) -> Any:
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            with call():
+                return getattr(base, name)(self, *args, **kwargs)
+
+        return method
+
+    for name in (each for each in _WATCHED if hasattr(base, each)):
+        setattr(Checked, name, watched(name))
     return named_like(base, Checked)
 
 
@@ -131,13 +143,13 @@ class Runners(EnvRunnerGroup):
         super().add_workers(0, validate=validate)
 
     def mend(self) -> None:
-        """Replace the runners that Ray has restarted, and whose check then failed."""
-        for index in self._launches:
-            if self._roles.has_failed(self._launches[index]):
-                self._start(index)
+        """Replace the runners that Ray has restarted, and whose check then failed, or that a fault has ended."""
+        for index, launch in self._launches.items():
+            if (fresh := self._roles.restarted(launch)) or self._roles.has_failed(launch):
+                self._start(index, fresh)
                 self._worker_manager.set_actor_state(index, healthy=False)  # so that RLlib sends it the weights
 
-    def _start(self, index: int) -> None:
+    def _start(self, index: int, fresh: Launch | None = None) -> None:
         hooks.require_attributes(self._worker_manager, _private.ACTOR_MANAGER_ATTRIBUTES)
         actors: Any = self._worker_manager._actors
 
@@ -154,4 +166,4 @@ class Runners(EnvRunnerGroup):
             except ray.exceptions.RayActorError:
                 return None
 
-        self._launches[index] = self._roles.start(self._launches[index], start)
+        self._launches[index] = self._roles.start(fresh or self._launches[index], start)

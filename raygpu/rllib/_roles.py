@@ -8,17 +8,24 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 from raygpu._core.events import Check, Device
 from raygpu._core.plan import Launch
 from raygpu._worker import check as worker
 from raygpu._worker.context import context
+from raygpu.errors import Outcome
 
 Start = Callable[[Launch], Sequence[Check] | None]
 """Starts a launch's processes. Returns the verdicts that came straight from them, or None if one died."""
 
 
 class Roles:
+    outcome: Outcome = "stopped"
+    """What the roles' attempts come to when the algorithm is stopped."""
+    checkpoint: tuple[str, Any] | None = None
+    """The path and file system of the latest one that was saved or restored."""
+
     def __init__(self) -> None:
         self.devices: tuple[Device, ...] = context.passed.devices if context.passed else ()
         """The cards of the algorithm's own process."""
@@ -52,6 +59,14 @@ class Roles:
 
     def has_failed(self, launch: Launch) -> bool:
         """Whether the check of a process that Ray has restarted has failed."""
+        return False
+
+    def restarted(self, launch: Launch) -> Launch | None:
+        """A new launch, if a fault in mid-run has ended this one. In a trial, Tune restarts the whole algorithm."""
+        return None
+
+    def repeats(self, error: Exception | None, restart_learners: Callable[[], str]) -> bool:
+        """Mend what a fault has ended. Returns whether there was one, so that an iteration that failed is repeated."""
         return False
 
     def ending_if_stuck(self, launch: Launch) -> AbstractContextManager[None]:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from raygpu._core.events import Device
-from raygpu._worker import check as worker
+from raygpu._worker import work
 from raygpu._worker.context import context
 from raygpu._worker.current_device import get_device
-from raygpu.errors import Finding, error_for, listed
+from raygpu.errors import Finding, Outcome, error_for, listed
 
 
 def verify(algorithm: Any, devices: Sequence[Device]) -> None:
@@ -34,17 +34,18 @@ def verify(algorithm: Any, devices: Sequence[Device]) -> None:
 
 
 def collect_usage(algorithm: Any) -> None:
-    """Have every remote GPU role post its peak memory. Some may be dead by now."""
+    """Have every remote GPU role try its card once more, and post its peak memory. Some may be dead by now."""
     learners = getattr(algorithm, "learner_group", None)
+    finish = functools.partial(_finish, outcome=algorithm._raygpu_roles.outcome)
     if learners is not None and learners.is_remote and algorithm.config.num_gpus_per_learner:
-        learners.foreach_learner(_finish, timeout_seconds=5)
+        learners.foreach_learner(finish, timeout_seconds=5)
     for group, _ in runner_groups(algorithm):
         if getattr(group, "on_gpu", False):
-            group.foreach_env_runner(_finish, local_env_runner=False, timeout_seconds=5)
+            group.foreach_env_runner(finish, local_env_runner=False, timeout_seconds=5)
 
 
-def _finish(_: object) -> None:
-    worker.finish()
+def _finish(_: object, outcome: Outcome) -> None:
+    work.finish(outcome)
 
 
 def runner_groups(algorithm: Any) -> Iterator[tuple[Any, str]]:

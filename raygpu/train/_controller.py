@@ -1,4 +1,4 @@
-"""What runs inside Train's controller: placing each worker group, and checking it before NCCL starts.
+"""What runs inside Train's controller: placing each worker group, checking it before NCCL starts, and restarting it.
 
 Ray pickles the controller's arguments one by one, so the objects here find their session in the process's context.
 """
@@ -12,8 +12,8 @@ from importlib import import_module
 from typing import Any
 
 import ray
+from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError, WorkerHealthCheckTimeoutError
 from ray.train.v2._internal.execution import callback as callbacks
-from ray.train.v2._internal.execution.context import get_train_context
 from ray.train.v2._internal.execution.failure_handling import FailureDecision
 from ray.train.v2._internal.execution.scaling_policy import NoopDecision, ResizeDecision
 from ray.train.v2.api.exceptions import ControllerError
@@ -23,9 +23,8 @@ from raygpu._core.events import Check
 from raygpu._core.plan import Launch
 from raygpu._core.session import Session
 from raygpu._ray.shipping import shipped
-from raygpu._worker import check as worker
+from raygpu._worker import train_function, work
 from raygpu._worker.context import context
-from raygpu._worker.usage import EARLY_REPORTS
 from raygpu.errors import RayGpuError
 from raygpu.train import _private
 from raygpu.train._scaling import request_for, shared_ranks
@@ -34,6 +33,7 @@ _PATIENCE_S = 5.0  # after which the controller gets its loop back, so that it c
 _POLL_S = 0.25
 _USAGE_WAIT_S = 5.0
 _KEPT = "Checkpoints are kept: mend the fault and run again with the same name and storage_path."
+_DEATHS = WorkerHealthCheckFailedError, WorkerHealthCheckTimeoutError
 
 _ReplicaCallback: Any = getattr(callbacks, "ReplicaGroupCallback", type("NoReplicas", (), {}))
 
@@ -57,8 +57,8 @@ def _quietly() -> Any:
         raise ControllerError(error) from None
 
 
-def _has_checkpoint() -> bool:
-    return get_train_context().get_checkpoint() is not None
+def _role(rank: int, count: int) -> str:
+    return f"worker {rank + 1} of {count}"
 
 
 @dataclass
@@ -76,10 +76,8 @@ class Guard(
         self._session = context.session = self.open_session()
         self._session.how_to_resume = _KEPT
         self._group: Any = None
-        self._workers: Any = None
         self._launches: list[Launch] = []
-        self._reports = 0
-        self._succeeded = self._resumed = False
+        self._errors: dict[int, Exception] = {}
         module, _, name = _private.PLACEMENT_GROUP.partition(":")
         setattr(import_module(module), name, self._place)
 
@@ -95,10 +93,7 @@ class Guard(
         return self._group
 
     def after_worker_group_start(self, worker_group: Any) -> None:
-        self._workers, self._reports, self._succeeded = worker_group, 0, False
         self._check(worker_group)
-        with contextlib.suppress(ray.exceptions.RayError):  # a worker's death is Ray's to deal with
-            self._resumed = ray.get(worker_group.execute_single_async(0, _has_checkpoint))
 
     def after_replica_group_start(self, replica_group: Any) -> None:
         self._check(replica_group)
@@ -107,9 +102,9 @@ class Guard(
         session, count = self._session, len(group)
         least = request_for(self.scaling, self.scaling.min_workers)
         self._launches.append(launch := session.launch("start", self.scaling.resources_per_worker.get("GPU", 0), least))
-        plans = [replace(launch.plan, role=f"worker {rank + 1} of {count}") for rank in range(count)]
+        plans = [replace(launch.plan, role=_role(rank, count)) for rank in range(count)]
         futures = [
-            group.execute_single_async(rank, shipped(worker.check_for_verdicts), plans[rank]) for rank in range(count)
+            group.execute_single_async(rank, shipped(train_function.prepare), plans[rank]) for rank in range(count)
         ]
         session.await_checks(launch, lambda: not ray.wait(futures, num_returns=count, timeout=_POLL_S)[1])
         verdicts: list[Check] = []
@@ -133,20 +128,40 @@ class Guard(
             raise shared_ranks(f"two workers were given {next(each for each in uuids if uuids.count(each) > 1)}")
 
     def after_report(self, training_report: Any, metrics: Any) -> None:
-        self._reports += 1
-        if self._reports == EARLY_REPORTS and self._session.spec.if_unused != "ignore":
-            self._workers.execute_async(worker.tell_usage)
+        for launch in self._launches:
+            self._session.reported(launch)
+            launch.work.has_saved |= training_report.checkpoint is not None
 
     def after_worker_group_poll_status(self, worker_group_status: Any) -> None:
-        self._succeeded = worker_group_status.finished and not worker_group_status.errors
+        """While the cards are being tried, Ray is shown a group that still runs. So it goes on taking reports."""
+        session, statuses = self._session, worker_group_status.worker_statuses
         with _quietly():
-            self._session.read()
-            self._session.raise_error()
+            session.read()
+            session.raise_error()
+            for rank, status in statuses.items():
+                if status.error is not None and rank not in self._errors:
+                    self._errors[rank] = status.error
+                    for launch in self._launches if isinstance(status.error, _DEATHS) else ():
+                        session.recovery.died(launch, [_role(rank, len(statuses))])
+            if not (self._errors or worker_group_status.finished):
+                return
+            if any(session.recovery.is_pending(launch, is_awaited=True) for launch in self._launches):
+                for status in statuses.values():
+                    status.running, status.error = True, None
+                return
+            while self._errors:
+                rank, statuses[rank].error = self._errors.popitem()
+            for verdict in filter(None, map(session.verdict, self._launches)):
+                session.raise_error()
+                if verdict.restart:
+                    raise _Again
+                if verdict.error and not verdict.ray_may_retry:
+                    raise verdict.error
+                statuses[0].error = verdict.error or statuses[0].error
 
     def before_worker_group_shutdown(self, worker_group: Any) -> None:
-        # A group that resumed from a checkpoint may have had no work left.
-        conclusive = self._succeeded and (self._reports >= EARLY_REPORTS or not self._resumed)
-        futures = worker_group.execute_async(worker.finish, conclusive=conclusive)
+        # A rank that is still running may be waiting in NCCL, where a kernel would wait too.
+        futures = worker_group.execute_async(work.finish, conclusive=False, tries_card=False)
         ray.wait(futures, num_returns=len(futures), timeout=_USAGE_WAIT_S)
         while self._launches:
             self._session.release(self._launches.pop())

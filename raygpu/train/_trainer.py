@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-import threading
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -15,6 +14,7 @@ import ray.train.torch
 from ray.train.torch import TorchConfig
 
 from raygpu._core.capacity import one_card
+from raygpu._driver.listener import Listener
 from raygpu._driver.run import Run
 from raygpu._driver.settings import Settings, conflict, refuse_mask_in
 from raygpu._ray.shipping import shipped
@@ -25,8 +25,6 @@ from raygpu.train import _private, _scaling
 
 if TYPE_CHECKING:
     from ray.train import DataConfig, Result, RunConfig, ScalingConfig
-
-_RELAY_S = 0.5
 
 
 class GpuTrainer(ray.train.torch.TorchTrainer):
@@ -116,6 +114,11 @@ class GpuTrainer(ray.train.torch.TorchTrainer):
             if isinstance(cause := cause_of(error), RayGpuError):
                 raise cause.with_traceback(None) from None
             raise
+        except ray.train.WorkerGroupError as error:
+            first = error.worker_failures.get(0)
+            if isinstance(first, RayGpuError) and first.findings[0].phase:  # the session's, and not the function's
+                raise first.with_traceback(None) from None
+            raise
         session.raise_error()
         return result
 
@@ -134,40 +137,8 @@ class GpuTrainer(ray.train.torch.TorchTrainer):
             _controller.ScalingPolicy(arguments["scaling_policy"], self.scaling_config)
         )
         arguments["failure_policy"] = shipped(_controller.FailurePolicy(arguments["failure_policy"]))
-        with _Listener(run.receive):
+        with Listener(run.receive):
             return super()._initialize_and_run_controller(**arguments)  # type: ignore[misc]
 
 
 TorchTrainer = GpuTrainer
-
-
-class _Listener(threading.Thread):
-    """Brings the controller's lines and warnings into the driver, whose own thread is waiting in Ray."""
-
-    def __init__(self, receive: Callable[[], None]) -> None:
-        super().__init__(name="raygpu-listener", daemon=True)
-        self._receive = receive
-        self._over = threading.Event()
-        self._warning: Warning | None = None
-
-    def run(self) -> None:
-        while not self._over.wait(_RELAY_S):
-            self._listen()
-
-    def _listen(self) -> None:
-        try:
-            self._receive()
-        except Warning as warning:  # the user's filter has made it an error
-            self._warning = warning
-        except (ray.exceptions.RayError, ConnectionError):  # Ray has been shut down
-            self._over.set()
-
-    def __enter__(self) -> None:
-        self.start()
-
-    def __exit__(self, kind: object, *details: object) -> None:
-        self._over.set()
-        self.join()
-        self._listen()
-        if self._warning and not kind:
-            raise self._warning

@@ -17,8 +17,8 @@ from ray.tune.execution.tune_controller import TuneController
 from ray.tune.experiment import Trial
 
 from raygpu._core.capacity import Request
-from raygpu._core.events import Check
-from raygpu._core.plan import Launch
+from raygpu._core.events import Check, WorkerEvent
+from raygpu._core.plan import Launch, Work
 from raygpu._driver.context import driver
 from raygpu._driver.run import Run
 from raygpu._ray import hooks
@@ -55,6 +55,7 @@ class Controller(TuneController):
         self._died_resetting: set[Trial] = set()
         self._announced = self._said_leftovers = False
         self._next_read = 0.0
+        self._warning: Warning | None = None
         self._not_saved = {*vars(self), "_not_saved"}
         super().__init__(**arguments)  # which already adds the trials of a restored experiment
         hooks.require_attributes(self, _private.CONTROLLER_ATTRIBUTES)
@@ -117,7 +118,8 @@ class Controller(TuneController):
         launch = self._session.launch(
             trial.trial_id, gpus, request, by_default=planned.by_default, sees_own_cards_only=True
         )
-        self._launches[tracked], launch.name = launch, f"trial {trial}"
+        self._launches[tracked] = launch
+        self._assign(launch, trial)
         arguments = self._actor_manager._pending_actors_to_attrs[tracked][1]
         if planned.config:
             from raygpu.rllib._config import changes_for, runners_on_cpu
@@ -130,10 +132,21 @@ class Controller(TuneController):
         prepare += [driver.flags.in_gpu_trial] if gpus and not planned.config else []
         arguments.update(raygpu_plan=launch.plan, raygpu_prepare=list(filter(None, prepare)))
 
+    def _assign(self, launch: Launch, trial: Trial) -> None:
+        """Ray itself restores a class. A function has to ask for its checkpoint."""
+        can_resume = not self._planned[trial].is_function
+        launch.unit, launch.name, launch.work = trial.trial_id, f"trial {trial}", Work(can_resume=can_resume)
+
+    def _accept(self, events: Sequence[WorkerEvent]) -> None:
+        for event in events:
+            try:
+                self._session.accept(event)
+            except Warning as warning:  # the user's filter has made it an error, which Tune would wrap here
+                self._warning = warning
+
     def _passes(self, tracked: Any, verdicts: Sequence[Check] = (), *, ended: bool = True) -> bool:
         """Whether an actor's checks let its trial run. Once an error is to end the sweep, none may."""
-        trial, launch = self._actor_to_trial[tracked], self._launches[tracked]
-        launch.unit, launch.name = trial.trial_id, f"trial {trial}"  # a reused actor has a new trial
+        launch = self._launches[tracked]
         with self._session.deferring():
             self._session.passes(launch, verdicts, ended=ended)
         return not (launch.failed or self._session.error)
@@ -169,15 +182,15 @@ class Controller(TuneController):
     def _on_trial_reset(self, trial: Trial, success: Any) -> None:
         (success, events), tracked = success, self._trial_to_actor[trial]
         self._from_reset[tracked] = [each for each in events if isinstance(each, Check)]
-        for event in events:
-            if not isinstance(event, Check):
-                self._session.accept(event)
+        self._accept([each for each in events if not isinstance(each, Check)])
         if success != FRESH_PROCESS:
+            self._assign(self._launches[tracked], trial)
             super()._on_trial_reset(trial, success)
             return
-        if not self._said_leftovers:
+        if not (self._said_leftovers or self._session.recovery.is_pending(self._launches[tracked])):
             self._said_leftovers = True
             self._session.say("a trial left tensors on its card, so the next gets a fresh process.")
+        self._from_reset.pop(tracked)
         self._replace(tracked)
 
     def _actor_going(self, tracked: Any, group: Any, *, died: bool) -> None:
@@ -186,8 +199,14 @@ class Controller(TuneController):
             self._died_in_check.add(tracked)
         launch = self._launches.pop(tracked)
         launch.group = group
-        # A dead actor's node may be dead too, which Ray takes a while to notice. So its group serves no next trial.
-        self._session.release(launch, keep_group=bool(launch.pause_s) or not died)
+        if died and trial and tracked not in self._died_in_check:
+            self._died(trial, launch)
+        else:
+            # A dead actor's node may be dead too, which Ray takes a while to notice. So its group serves no next trial.
+            self._session.release(launch, keep_group=bool(launch.pause_s) or not died)
+
+    def _died(self, trial: Trial, launch: Launch) -> None:
+        self._session.release(launch)
 
     def _actor_failed(self, tracked_actor: Any, exception: Exception) -> None:
         if tracked_actor not in self._died_in_check:
@@ -204,7 +223,10 @@ class Controller(TuneController):
         elif isinstance(cause := getattr(exception, "cause", None), RayGpuError):  # from a trainer or model in it
             self._session.defer(cause)
         else:
-            super()._trial_task_failure(trial, exception)
+            self._failed(trial, exception)
+
+    def _failed(self, trial: Trial, exception: Exception) -> None:
+        super()._trial_task_failure(trial, exception)
 
     def _drop(self, tracked: Any) -> Trial:
         """End an actor in such a way that no searcher, scheduler or callback hears of it."""
@@ -222,15 +244,27 @@ class Controller(TuneController):
         trial = self._drop(tracked)
         if trial.status == Trial.PENDING:
             self._schedule_trial_actor(trial)
-        elif not self._session.error:  # a restarted env runner failed: this is one of Ray's own retries, but uncounted
-            self._try_recover(trial, RuntimeError("a GPU check failed"))  # type: ignore[arg-type]
-            self._callbacks.on_trial_recover(iteration=self._iteration, trials=self._trials, trial=trial)
+        elif not self._session.error:  # the check of an env runner that Ray restarted has failed
+            self._restart(trial)
+
+    def _restart(self, trial: Trial) -> None:
+        """From its latest checkpoint, in a new actor."""
+        if trial.status == Trial.PENDING:
+            self._replace(self._trial_to_actor[trial])
+            return
+        self._cached_trial_decisions.pop(trial.trial_id, None)
+        trial.temporary_state.saving_to = None
+        self._schedule_trial_stop(trial, exception=RuntimeError())  # with an exception, its actor is not reused
+        self._set_trial_status(trial, Trial.PENDING)
+        self._callbacks.on_trial_recover(iteration=self._iteration, trials=self._trials, trial=trial)
 
     def step(self) -> None:
         if not self._session.error:
             super().step()
             with self._session.deferring():
                 self._watch()
+            if self._warning:
+                raise self._warning
         try:
             if self._session.raise_or_fall_back():
                 self._plan_anew()
@@ -241,11 +275,15 @@ class Controller(TuneController):
             self.checkpoint(force=True, wait=True)  # Tune skips its last snapshot when a step raises
             raise error.with_traceback(None) from None
 
+    @property
+    def _expects_news(self) -> bool:
+        """The first actors must not wait for the mailbox's own process to start."""
+        return bool(self._actor_manager.num_live_actors)
+
     def _watch(self) -> None:
         session = self._session
         session.waiting.serve_queue()
-        # With no actor there is no news, and the first ones must not wait for the mailbox's own process to start.
-        if time.monotonic() < self._next_read or not self._actor_manager.num_live_actors:
+        if time.monotonic() < self._next_read or not self._expects_news:
             return
         self._next_read = time.monotonic() + _READ_S
         for tracked in self._actor_manager._live_actors_to_ray_actors_resources:  # those that are starting, too

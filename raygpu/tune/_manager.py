@@ -39,7 +39,7 @@ class Resources(ResourceManager):
         return PlacementGroupAcquiredResources(resource_request=resource_request, placement_group=group)
 
     def free_resources(self, acquired_resource: Any) -> None:
-        self.placer.give_back(acquired_resource.placement_group, reuse=True)
+        """The session gives the group back, when it releases the launch."""
 
     def get_resource_futures(self) -> list[Any]:
         return self.placer.futures()

@@ -8,7 +8,8 @@ _CONTROLLER = "ray.tune.execution.tune_controller:TuneController"
 _MANAGER = "ray.air.execution._internal.actor_manager:RayActorManager"
 _CONTROLLER_METHODS = (
     "step add_trial checkpoint cleanup _schedule_trial_actor _actor_started _actor_failed _actor_stopped "
-    "_trial_task_failure _try_recover _unstage_trial_with_resources _maybe_reuse_cached_actor _on_trial_reset"
+    "_trial_task_failure _unstage_trial_with_resources _maybe_reuse_cached_actor _on_trial_reset stop_trial "
+    "_on_training_result _schedule_trial_save _schedule_trial_stop _set_trial_status"
 )
 
 CONTROLLER = hooks.Swap("ray.tune.tune:TuneController")
@@ -16,6 +17,8 @@ STORAGE = "ray.train._internal.storage:get_fs_and_path"
 HOOKS = (
     CONTROLLER.hook,
     STORAGE,
+    "ray.train._internal.session:_TrainSession",
+    "ray.tune.trainable.function_trainable:FunctionTrainable._trainable_func",
     "ray.train.v2.api.config:ScalingConfig._resources_per_worker_not_none",
     "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer.fit",
     *(f"{_CONTROLLER}.{name}" for name in _CONTROLLER_METHODS.split()),
@@ -32,7 +35,7 @@ HOOKS = (
 CONTROLLER_ATTRIBUTES = (
     "_actor_manager _class_cache _actor_to_trial _trial_to_actor _resetting_trials _staged_trials "
     "_placeholder_resolvers _search_alg _callbacks _pending_trials_list _resources_to_pending_trials "
-    "_iteration _trials"
+    "_iteration _trials _cached_trial_decisions"
 ).split()
 MANAGER_ATTRIBUTES = ("_pending_actors_to_attrs", "_live_actors_to_ray_actors_resources", "_resource_manager")
 TRIAL_ATTRIBUTES = ("_default_placement_group_factory", "_setup_default_resource")

@@ -9,6 +9,7 @@ from typing import Any
 
 from ray.tune import PlacementGroupFactory
 from ray.tune.execution.placement_groups import resource_dict_to_pg_factory
+from ray.tune.trainable import FunctionTrainable
 
 from raygpu._core.capacity import Request, accelerator_in, with_accelerator
 from raygpu._driver.run import Run
@@ -25,6 +26,7 @@ class TrialResources:
     gpus: float
     """For each worker: the trial itself, or its learners."""
     by_default: bool = False
+    is_function: bool = False
     config: Mapping[str, Any] = field(default_factory=dict)
     """What an RLlib algorithm's config must say to use them."""
 
@@ -85,7 +87,8 @@ def plan(run: Run, trainable: Any, config: dict[str, Any], asked: Any) -> TrialR
         bundles[0]["CPU"] = cpus
     if not any(amount for bundle in bundles for amount in bundle.values()):
         bundles[0]["CPU"] = 1
-    return TrialResources(_like(asked, bundles), gpus, by_default=setting is None and bool(gpus))
+    is_function = isinstance(trainable, type) and issubclass(trainable, FunctionTrainable)
+    return TrialResources(_like(asked, bundles), gpus, setting is None and bool(gpus), is_function)
 
 
 def _plan_algorithm(run: Run, trainable: Any, config: dict[str, Any], asked: PlacementGroupFactory) -> TrialResources:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from ray.tune.result import DONE, RESULT_DUPLICATE
 from ray.tune.trainable import FunctionTrainable
 
 from raygpu._ray.shipping import named_like, shipped
 from raygpu._worker import check as worker
+from raygpu._worker import tune_function, work
 from raygpu._worker.reuse import Leftovers
 from raygpu._worker.usage import EARLY_REPORTS
 from raygpu.errors import RayGpuError
@@ -17,6 +19,9 @@ from raygpu.tune._resources import is_algorithm
 FRESH_PROCESS = "fresh process"
 """What `reset` returns when the actor must not be reused."""
 
+EVENTS = "_raygpu_events"
+"""The key under which a trial's last result carries its events. It is taken out before Tune sees it."""
+
 
 def checked(trainable: Any) -> Any:
     """A subclass that starts the user's code only after a passed check.
@@ -24,7 +29,9 @@ def checked(trainable: Any) -> Any:
     After a failed one the actor stays quiet, since Ray would print a traceback for an exception. The driver has the
     verdict by then, and ends the actor. The class is pickled by value, and reaches raygpu through `shipped` alone.
     """
-    check, finish, check_failed = shipped(worker.check), shipped(worker.end_trial), shipped(worker.CheckFailed)
+    check, check_failed, post = shipped(worker.check), shipped(worker.CheckFailed), shipped(worker.post)
+    call, finish, end_trial = shipped(work.call), shipped(work.finish), shipped(work.end_trial)
+    watch_checkpoints, doubts_card = shipped(tune_function.watch_checkpoints), shipped(work.doubts_card)
     raygpu_error, give_up = shipped(RayGpuError), shipped(worker.give_up)
     base: Any = trainable
     if is_algorithm(trainable):
@@ -33,6 +40,7 @@ def checked(trainable: Any) -> Any:
         base = for_trial(trainable)
 
     verdicts, leftovers, fresh_process = shipped(worker.last_verdicts), shipped(Leftovers), FRESH_PROCESS
+    events_key, last_keys = EVENTS, (DONE, RESULT_DUPLICATE)
     is_function, early = issubclass(trainable, FunctionTrainable), EARLY_REPORTS
 
     def progress(trial: Any) -> int:
@@ -50,10 +58,11 @@ def checked(trainable: Any) -> Any:
             self._raygpu_leftovers = leftovers(keeps_state=not is_function)
             if check(raygpu_plan, functools.partial(progress, self)):
                 return
-            for prepare in raygpu_prepare:
+            for prepare in (*raygpu_prepare, *[watch_checkpoints] * is_function):
                 prepare()
             try:
-                super().__init__(*args, **kwargs)
+                with call():
+                    super().__init__(*args, **kwargs)
             except check_failed:  # in a learner or env runner
                 return
             except raygpu_error as error:
@@ -64,23 +73,57 @@ def checked(trainable: Any) -> Any:
         def raygpu_verdicts(self) -> Any:
             return verdicts()
 
+        if is_function:
+
+            def _trainable_func(self, config: Any) -> Any:
+                with call(can_stall=False):
+                    return super()._trainable_func(config)
+
+        def train(self) -> Any:
+            try:
+                with call(in_this_thread=not is_function):
+                    result = super().train()
+            except Exception:
+                finish("failed", conclusive=has_reported(self))
+                raise
+            if not any(map(result.get, last_keys)):
+                return result
+            events: list[Any] = []
+            finish("finished", conclusive=has_reported(self), tell=events.append)
+            return {**result, events_key: events}
+
+        def save(self, *args: Any, **kwargs: Any) -> Any:
+            with call(in_this_thread=not is_function):
+                return super().save(*args, **kwargs)
+
+        def restore(self, *args: Any, **kwargs: Any) -> Any:
+            with call(in_this_thread=not is_function):
+                return super().restore(*args, **kwargs)
+
         def reset(self, *args: Any, **kwargs: Any) -> Any:
             """Returns Ray's answer or FRESH_PROCESS, and events. Posting those would cost more than all the rest."""
             events: list[Any] = []
-            finish(conclusive=has_reported(self), tell=events.append)
+            end_trial(conclusive=has_reported(self), tell=events.append)
             self._iterations_since_restore = 0
             # A function holds its tensors until the reset ends its thread. A class's reset runs the user's code.
             if is_function and not super().reset(*args, **kwargs):
                 return False, events
             self._last_training_result = None
-            if self._raygpu_leftovers.are_too_large():
+            if doubts_card() or self._raygpu_leftovers.are_too_large():
                 self.stop()
                 return fresh_process, events
-            failed = check(self._raygpu_plan, functools.partial(progress, self))
-            return bool(failed or is_function or super().reset(*args, **kwargs)), events + verdicts()
+            if check(self._raygpu_plan, functools.partial(progress, self)) or is_function:
+                return True, events + verdicts()
+            with call():
+                try:
+                    return bool(super().reset(*args, **kwargs)), events + verdicts()
+                except Exception:
+                    for event in events + verdicts():
+                        post(self._raygpu_plan, event)
+                    raise
 
         def stop(self) -> None:
-            finish(conclusive=has_reported(self))
+            end_trial(conclusive=has_reported(self), tries_card=self._raygpu_started)
             if self._raygpu_started:
                 super().stop()
 

@@ -21,6 +21,11 @@ _GPU = {
     "ecc_uncorrected": int,
     "init": _INIT,
     "kernel": {"ok", "no_image", "ecc", "illegal_address", "wrong_result", "hang"},
+    "kernel_times": int,
+    "xids": [int],
+    "remapped_rows": {"uncorrectable": int, "pending": bool, "failed": bool},
+    "recovery_action": int,
+    "clock_event_reasons": int,
     "foreign": [{"pid": int, "mib": int, "release_after_s": _NUMBER, "mps": bool}],
 }
 _MACHINE = {

@@ -120,6 +120,26 @@ void gpusim_load(Machine *m) {
         load_gpu(m, m->count, json);
 }
 
+/* A number of a card's, or of one of its members if `group` is not NULL. 0 if it is missing. */
+double gpusim_number(const char *object, const char *group, const char *key) {
+    return number(group ? field(object, group) : object, key, 0);
+}
+
+/* 0 past the end of the list. */
+int gpusim_xid(const Gpu *g, int position) {
+    const char *p = item(field(g->json, "xids"), position);
+    return p ? atoi(p) : 0;
+}
+
+/* Returns when the card's kernels do. As with a real card, the waiting thread runs no Python code meanwhile. */
+void gpusim_hang(int index) {
+    for (char kernel[32] = "hang"; !strcmp(kernel, "hang"); usleep(100000)) {
+        Machine m;
+        gpusim_load(&m);
+        text(m.gpu[index].json, "kernel", "ok", kernel, sizeof kernel);
+    }
+}
+
 /* ---- Live state: files named MACHINE.GPU.WHAT in the state folder. ---- */
 
 static int open_state(const Machine *m, int index, const char *what, int flags) {

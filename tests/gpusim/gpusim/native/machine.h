@@ -29,6 +29,8 @@ typedef struct {
 } Usage;
 
 void gpusim_load(Machine *m);
+double gpusim_number(const char *object, const char *group, const char *key);
+int gpusim_xid(const Gpu *g, int position);
 void gpusim_usage(const Machine *m, int index, Usage *u);
 int gpusim_attempt(const Machine *m, int index);
 void gpusim_record(int index, const char *event, const char *extra);

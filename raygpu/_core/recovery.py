@@ -1,0 +1,201 @@
+"""Guarding workers that have started: take in what befalls them, have their cards tried, and find the cause."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+
+from raygpu._core import stalls
+from raygpu._core.events import Emit, Failed, Said, Signs, Warned
+from raygpu._core.incident import Incident, warning_of
+from raygpu._core.plan import CheckSettings, Launch
+from raygpu._core.policy import CardKey
+from raygpu._core.ports import Cluster
+from raygpu._core.restarts import Cause, Restarts
+from raygpu._core.running import Running, Worker
+from raygpu.errors import Finding, listed
+from raygpu.spec import GpuSpec
+
+Blamed = dict[Worker, list[Finding]]
+
+_LEAST_RETEST_S = 8.0
+_AWAY_S = 30.0  # a session that has not looked for this long may have been suspended, and its workers with it
+
+
+class Recovery:
+    def __init__(self, spec: GpuSpec, cluster: Cluster, running: Running, emit: Emit, now: Callable[[], float]) -> None:
+        self._spec, self._cluster, self._running, self._emit, self._now = spec, cluster, running, emit, now
+        self.restarts = Restarts(spec.max_restarts)
+        self.slowest_check_s = 0.0
+        """A card that has worked gets only a little longer than this to answer."""
+        self.unplaced: dict[str, Finding] = {}
+        """By code, the latest explanation from a process that holds no GPU, and so has no attempt."""
+        self._incidents: dict[Launch, Incident] = {}
+        self._causes: dict[Launch, Cause] = {}
+        self._known_signs: set[tuple[str | None, str]] = set()
+        self._looked_at = now()
+
+    # What befalls workers.
+
+    def failed(self, launch: Launch, worker: Worker | None, event: Failed) -> None:
+        """With no `worker`, it comes from a process that holds no GPU."""
+        if event.suspects_card and self._running.of(launch):
+            if (incident := self._open(launch)) and worker:
+                incident.failures[worker] = event
+        elif event.finding and worker:
+            self._explain(worker, worker.about(event.finding, event.phase))
+        elif event.finding:
+            name = ", ".join(filter(None, [launch.name, event.role]))
+            finding = self.unplaced[event.finding.code] = replace(event.finding, worker=name, phase=event.phase)
+            self._running.once(finding.code, Warned((finding,)))
+
+    def died(self, launch: Launch, roles: Collection[str] = ()) -> None:
+        """Ray has seen workers of a launch die. Where it has several, `roles` says which, if that is known."""
+        workers = self._running.of(launch)
+        if workers and (incident := self._open(launch)) and not incident.has_ended_workers:
+            incident.dead += [each for each in workers if len(workers) == 1 or each.check.role in roles]
+
+    def saw_signs(self, worker: Worker, event: Signs) -> None:
+        worker.signs = [*worker.signs[-2:], event]
+        news = {(event.device.card.uuid, text) for text in event.texts} - self._known_signs
+        self._known_signs |= news
+        if news and worker.launch not in self._incidents and worker.launch not in self._causes:
+            self._incidents[worker.launch] = Incident(worker.launch, self._running.of(worker.launch), only_signs=True)
+
+    def _open(self, launch: Launch) -> Incident | None:
+        """None if the cause is known already. A kernel that ran before the failure says nothing about it."""
+        if launch not in self._causes and (launch not in self._incidents or self._incidents[launch].only_signs):
+            self._incidents[launch] = Incident(launch, self._running.of(launch))
+        return self._incidents.get(launch)
+
+    # Time passes.
+
+    def poll(self, *, lost_samples: bool, waiting: Collection[str]) -> None:
+        """Call it after each reading of the mailbox. Launches with a key in `waiting` wait for Ray, as in a queue."""
+        now = self._now()
+        groups: dict[Launch, list[Worker]] = defaultdict(list)
+        for worker in self._running.all():
+            groups[worker.launch].append(worker)
+            if lost_samples or now - self._looked_at > _AWAY_S:
+                worker.heard_at, worker.sample = now, None
+        self._looked_at = now
+        for launch, workers in groups.items():
+            if launch.plan.key in waiting:
+                launch.work.reported_at = now
+            is_new = not (launch in self._incidents or launch in self._causes or launch.work.drew_stall_warning)
+            if is_new and stalls.have_stalled(workers, now):
+                self._stall(launch, workers, now)
+        for incident in list(self._incidents.values()):
+            self._try_cards(incident)
+
+    def _stall(self, launch: Launch, workers: Sequence[Worker], now: float) -> None:
+        silent = [each for each in workers if stalls.is_silent(each, now)]
+        stacks = {each: each.sample.stack for each in workers if each.sample and each.sample.is_working}
+        stacks |= zip(silent, self._cluster.stacks([each.check for each in silent]), strict=True)
+        will_end = self._spec.stall_timeout_s is not None and not launch.is_in_driver
+        findings = {each: stalls.finding(each, stacks[each], was_ended=will_end) for each in stalls.suspects(stacks)}
+        if not will_end:
+            launch.work.drew_stall_warning = True
+            for worker, finding in findings.items():
+                self._running.note(worker, finding)
+            self._emit(Warned(tuple(findings.values())))
+            return
+        where = listed([each.place for each in findings.values()], 3)
+        self._emit(Said(f"[stalled] {where}: no progress for {launch.plan.stall_s:g} s. Ending it to try the card."))
+        self._end(workers)
+        self._incidents[launch] = Incident(launch, self._running.of(launch), stacks=stacks, has_ended_workers=True)
+
+    def _end(self, workers: Sequence[Worker]) -> None:
+        self._cluster.end([each.check for each in workers])
+        for worker in workers:
+            self._running.end(worker, "stopped")
+
+    def _try_cards(self, incident: Incident) -> None:
+        checks = [each.check for each in incident.workers]
+        if incident.retest is None and self._spec.check != "off":
+            settings = CheckSettings(
+                timeout_s=min(self._spec.check_timeout_s, _LEAST_RETEST_S + round(self.slowest_check_s))
+            )
+            incident.retest = self._cluster.retest(checks, settings, spare_full_cards=incident.only_signs)
+        if (faults := incident.retest.faults() if incident.retest else []) is None:
+            return
+        is_busy = any(fault.finding.code == "device-busy" for _, fault in faults)
+        if is_busy and incident.is_awaited and not (incident.has_ended_workers or incident.launch.is_in_driver):
+            self._end(incident.workers)  # an exclusive card takes no second process
+            incident.has_ended_workers, incident.retest = True, None
+        else:
+            del self._incidents[incident.launch]
+            self._settle(incident, incident.bad_cards(faults))
+
+    # Whose fault it was.
+
+    def _settle(self, incident: Incident, bad: Mapping[CardKey, Finding]) -> None:
+        blamed = self._on_bad_cards(incident, bad) if bad else self._on_passing_cards(incident)
+        for worker in [each for each in incident.stacks if each in blamed] if bad else stalls.suspects(incident.stacks):
+            blamed.setdefault(worker, []).append(stalls.finding(worker, incident.stacks[worker], was_ended=True))
+        for worker in blamed or incident.dead:
+            self._running.end(worker, "failed")
+        if blamed:
+            self._interrupt(incident, blamed)
+        elif incident.only_signs:
+            for worker in (each for each in incident.workers if each.signs):
+                self._explain(worker, warning_of(worker, worker.signs[-1]), topic=repr(worker.signs[-1]))
+        else:
+            for worker, finding in incident.explanations():
+                self._explain(worker, finding)
+
+    def _on_bad_cards(self, incident: Incident, bad: Mapping[CardKey, Finding]) -> Blamed:
+        """Other trials that share such a card cannot be trusted either."""
+        self._cluster.avoid(bad, (), bad.values())
+        return {
+            worker: [replace(bad[card], worker=worker.name) for card in sorted(cards)]
+            for worker in (*incident.workers, *self._running.all())
+            if (cards := worker.cards & bad.keys())
+        }
+
+    def _on_passing_cards(self, incident: Incident) -> Blamed:
+        blamed = {worker: [finding] for worker, finding in incident.passing_faults()}
+        for worker, findings in blamed.items():
+            if cards := self.restarts.strike(worker.cards if len(worker.cards) == 1 else ()):
+                self._cluster.avoid(cards, (), findings)
+        return blamed
+
+    def _interrupt(self, incident: Incident, blamed: Blamed) -> None:
+        taints = any(each.computed_wrongly for each in incident.failures.values())
+        for launch in dict.fromkeys(worker.launch for worker in blamed):
+            own = [finding for worker in blamed if worker.launch is launch for finding in blamed[worker]]
+            self._causes.setdefault(launch, Cause(own, taints and launch is incident.launch))
+            # One that has told of its end is left for Ray to stop, which lets it clean up.
+            workers = [each for each in self._running.of(launch) if not each.has_told_end]
+            if workers and not launch.is_in_driver and not (launch is incident.launch and incident.has_ended_workers):
+                self._end(workers)
+        news = [finding for worker in blamed for finding in blamed[worker] if self._running.note(worker, finding)]
+        if news:
+            self._emit(Warned(tuple(news), "Its results and checkpoints may be wrong." if taints else ""))
+
+    def _explain(self, worker: Worker, finding: Finding, topic: str = "") -> None:
+        """In a sweep, each trial has it in the report, and only the first draws the warning."""
+        self._running.note(worker, finding)
+        self._running.once(topic or finding.code, Warned((finding,)))
+
+    # What the session asks.
+
+    def is_pending(self, launch: Launch, *, is_awaited: bool = False) -> bool:
+        if incident := self._incidents.get(launch):
+            incident.is_awaited |= is_awaited and not incident.only_signs
+        return incident is not None
+
+    def has_failure(self, launch: Launch) -> bool:
+        """Whether its cards are being tried because something has failed."""
+        return launch in self._incidents and not self._incidents[launch].only_signs
+
+    def has_cause(self, launch: Launch) -> bool:
+        return launch in self._causes
+
+    def take_cause(self, launch: Launch) -> Cause | None:
+        return self._causes.pop(launch, None)
+
+    @property
+    def doubts_a_result(self) -> bool:
+        return any(each.phase == "end" for each in self._incidents.values())

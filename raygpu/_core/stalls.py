@@ -1,0 +1,48 @@
+"""Whether workers that stand or fall together have stalled, and which of them is the cause. It is pure."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+from raygpu._core.running import Worker
+from raygpu.errors import Finding
+
+Stack = tuple[str, ...]
+
+_LEAST_SLACK_S = 3.0  # for a sample that is on its way
+_IN_A_COLLECTIVE = re.compile(r"torch/(distributed/|nn/parallel/distributed|autograd/)")
+_IN_RAYS_BARRIER = re.compile(r"ray/train/.*( in report$|collective)")
+
+
+def is_silent(worker: Worker, now: float) -> bool:
+    """Whether it has been unable to send a sample for as long as it may be quiet."""
+    plan = worker.launch.plan
+    return now - worker.heard_at > plan.stall_s + max(2 * plan.sample_s, _LEAST_SLACK_S)
+
+
+def have_stalled(workers: Sequence[Worker], now: float) -> bool:
+    """While one of them makes progress, the others may well be waiting for it."""
+    launch = workers[0].launch
+    if now - launch.work.reported_at < launch.plan.stall_s:
+        return False
+    samples = [each.sample for each in workers if not is_silent(each, now)]
+    is_quiet = all(each and each.quiet_s >= launch.plan.stall_s for each in samples)
+    return is_quiet and (len(samples) < len(workers) or any(each and each.is_working for each in samples))
+
+
+def suspects(stacks: Mapping[Worker, Stack]) -> list[Worker]:
+    """Those that are not just waiting for the others. Where all seem to be, it cannot be known."""
+
+    def waits(stack: Stack) -> bool:
+        return bool(stack and _IN_A_COLLECTIVE.search(stack[-1])) or any(map(_IN_RAYS_BARRIER.search, stack))
+
+    return [worker for worker, stack in stacks.items() if not waits(stack)] or list(stacks)
+
+
+def finding(worker: Worker, stack: Stack, *, was_ended: bool) -> Finding:
+    found = f"there was no report and no GPU work for {worker.launch.plan.stall_s:g} s."
+    fix = "see where its stack waits. If such a pause is normal, raise stall_timeout_s."
+    if not was_ended:
+        fix = "see where its stack waits. Nothing was ended; stall_timeout_s ends and restarts a worker of Ray's."
+    return worker.about(Finding("stalled", found, fix, stack=stack))

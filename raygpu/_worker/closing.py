@@ -1,0 +1,36 @@
+"""The kernel at the end of a worker's work. A card that began to compute wrongly in mid-run raises no error."""
+
+from __future__ import annotations
+
+from raygpu._core.events import Check, Failed
+from raygpu._core.plan import CheckSettings, Plan
+from raygpu._devices import nvml
+from raygpu._worker import explanations, probe
+from raygpu._worker.context import context
+from raygpu._worker.cuda_check import CudaCheck
+
+_PATIENCE_S = 10.0  # running out of it ends nothing: it only has the card tried in a fresh process
+
+
+def try_cards(plan: Plan, check: Check) -> Failed | None:
+    if plan.mode == "off":
+        return None
+    if plan.mode == "subprocess" and context.machine and not probe.is_started():
+        settings = CheckSettings(timeout_s=min(plan.settings.timeout_s, _PATIENCE_S + (check.check_s or 0)))
+        faults = CudaCheck(context.machine, list(check.devices), settings).in_children()
+        texts = [each.finding.found for each in faults if each.finding.code in ("device-fault", "check-timeout")]
+        return (
+            Failed(check.attempt, "end", texts[0], None, True, computed_wrongly="wrongly" in texts[0])
+            if texts
+            else None
+        )
+    ordinals = [each.ordinal for each in check.devices]
+    try:
+        results = nvml.within(_PATIENCE_S, lambda: [probe.wrong_result(n) for n in filter(probe.has_context, ordinals)])
+    except Exception as error:
+        failed = explanations.explain(error, plan, check, "end")
+        return failed if failed and failed.suspects_card else None  # a full card is not a faulty one
+    if results is None:
+        return Failed(check.attempt, "end", "the kernel did not return", suspects_card=True)
+    wrong = next(filter(None, results), None)
+    return Failed(check.attempt, "end", wrong, suspects_card=True, computed_wrongly=True) if wrong else None

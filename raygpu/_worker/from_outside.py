@@ -1,0 +1,56 @@
+"""What another process on a worker's node does for it: try its cards, read its stack, or end it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import psutil
+
+from raygpu._core.events import Check, Fault
+from raygpu._core.plan import CheckSettings
+from raygpu._devices import idle, nvml
+from raygpu._worker import numbering, probe, stack
+from raygpu._worker.cuda_check import CudaCheck
+
+TRIES = 3
+_BY_CHANCE = ("no-device", "cuda-error")  # on some machines a start of CUDA fails now and then
+_EXIT_S = 5.0
+_CLOCK_SLACK_S = 5.0  # a process's start is known only roughly
+
+
+def try_cards(workers: Sequence[Check], settings: CheckSettings, spare_full_cards: bool) -> list[Fault]:
+    """One more context could make a healthy job on a full card run out of memory, hence `spare_full_cards`."""
+    machine, faults = numbering.this_node(), list[Fault]()
+    by_id = {device.ray_id: device for each in workers for device in each.devices}
+    devices = [replace(each, ordinal=n, card=nvml.refreshed(each.card)) for n, each in enumerate(by_id.values())]
+    devices = [each for each in devices if not (spare_full_cards and idle.is_nearly_full(each.card))]
+    probe.build()  # with torch loaded, each child is a fork, and starts at once
+    for left in reversed(range(TRIES)):
+        entries = [each.card.uuid if each.card.uuid and not each.card.mig else each.ray_id for each in devices]
+        found = CudaCheck(machine, devices, settings).in_children(entries) if devices else []
+        faults += [each for each in found if not (left and each.finding.code in _BY_CHANCE)]
+        again = {ray_id for each in found if each.finding.code in _BY_CHANCE for ray_id in each.ray_ids}
+        devices = [each for each in devices if each.ray_id in again]
+    return faults
+
+
+def stacks(workers: Sequence[Check]) -> dict[int, tuple[str, ...]]:
+    return {each.pid: stack.dumped(each.pid) for each in _processes(workers)}
+
+
+def end(workers: Sequence[Check]) -> None:
+    processes = list(_processes(workers))
+    for each in processes:
+        with contextlib.suppress(psutil.Error):
+            each.kill()
+    psutil.wait_procs(processes, _EXIT_S)
+
+
+def _processes(workers: Sequence[Check]) -> Iterator[psutil.Process]:
+    """Those that are still there. A process that began after the check only has the same pid."""
+    for each in workers:
+        with contextlib.suppress(psutil.Error):
+            if (process := psutil.Process(each.pid)).create_time() <= each.start + _CLOCK_SLACK_S:
+                yield process

@@ -1,0 +1,156 @@
+"""The watch on one attempt, from its check to its end. No failure in here reaches the user's code."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from raygpu._core.events import AskedForCheckpoint, Check, Failed, Sample, Signs, Usage, WorkerEvent
+from raygpu._core.plan import Plan
+from raygpu._devices import nvml
+from raygpu._devices.health import Health
+from raygpu._worker import closing, explanations, stack
+from raygpu._worker.progress import Progress
+from raygpu._worker.usage import EARLY_REPORTS, Meter
+from raygpu.errors import Outcome
+
+Tell = Callable[[WorkerEvent], None]
+
+_FIRST_S, _HEALTH_S, _PROGRESS_S = 0.2, 2.0, 1.0
+
+
+class Monitor:
+    """It has two threads, so that a call to NVML that hangs does not make the worker look stalled."""
+
+    def __init__(self, plan: Plan, check: Check, tell: Tell, reports: Callable[[], int]) -> None:
+        self._plan, self._check, self._tell, self._reports = plan, check, tell, reports
+        self._meter = Meter(check.devices, sees_others=check.sees_others)
+        self.progress = Progress(self._meter, reports, plan.stall_s)
+        self._healths = {device: Health(device.card) for device in check.devices}
+        self._reading = threading.Lock()
+        self._stopped = threading.Event()
+        self._has_asked = self._told_usage = self._told_strays = False
+        self.suspects_card = False
+
+    def start(self) -> None:
+        if self._check.devices:
+            if self._plan.watch_use:
+                self._meter.look()
+            threading.Thread(target=self._watch_progress, name="raygpu-progress", daemon=True).start()
+
+    def _watch_progress(self) -> None:
+        if self._stopped.wait(min(_FIRST_S, self._plan.sample_s)):
+            return
+        threading.Thread(target=self._watch_cards, name="raygpu-cards", daemon=True).start()
+        sent_at = time.monotonic()
+        while not self._stopped.wait(min(_PROGRESS_S, self._plan.sample_s)):
+            with contextlib.suppress(Exception):
+                quiet_s, is_working = self.progress.quiet_s(), bool(self.progress.calls)
+                is_new_stall = is_working and 0 <= quiet_s - self._plan.stall_s < _PROGRESS_S
+                if is_new_stall or time.monotonic() - sent_at >= self._plan.sample_s:
+                    where = stack.text(self.progress.thread) if quiet_s > self._plan.stall_s / 2 else ()
+                    self._tell(Sample(self._check.attempt, quiet_s, is_working, where))
+                    sent_at = time.monotonic()
+
+    def _watch_cards(self) -> None:
+        pause_s, due = 0.0, 0.0
+        while not self._stopped.wait(pause_s):
+            with contextlib.suppress(Exception):
+                if time.monotonic() >= due:
+                    due = time.monotonic() + min(_HEALTH_S, self._plan.sample_s)
+                    self._read_health()
+                    self._tell_strays()
+                # Until the cards are seen in use, a library that takes memory only for a moment must not be missed.
+                is_open = self._plan.watch_use and not self._meter.look()
+                if is_open and not self._told_usage and self._reports() >= EARLY_REPORTS:
+                    self._told_usage = True
+                    self._tell(self.usage())
+                pause_s = min(max(pause_s * 1.01, _FIRST_S), _HEALTH_S) if is_open else due - time.monotonic()
+                continue
+            pause_s = _HEALTH_S
+        with self._reading:
+            for health in self._healths.values():
+                health.close()
+
+    def _read_health(self) -> None:
+        with self._reading:
+            for position, (device, health) in enumerate(self._healths.items()):
+                if signs := health.news():
+                    self._tell(Signs(self._check.attempt, device, tuple(dict.fromkeys(signs))))
+                self._meter.saw_utilization(position, health.utilization)
+                if health.utilization != 0:
+                    self.progress.busy_at = time.monotonic()
+
+    def _tell_strays(self) -> None:
+        if not self._told_strays and self._meter.strays():
+            self._told_strays = True
+            self._tell(replace(self.usage(), conclusive=False))
+
+    def usage(self, outcome: Outcome = "running", *, conclusive: bool = True) -> Usage:
+        return Usage(self._check.attempt, self._meter.read(), outcome, conclusive, self._meter.strays())
+
+    def offer_dump(self) -> None:
+        """A plan with no mailbox is for the user's own process, whose signals are not raygpu's to take."""
+        if self._check.devices and self._plan.mailbox and self.progress.thread:
+            with contextlib.suppress(Exception):
+                stack.offer_dump(self.progress.thread)
+
+    def asked_for_checkpoint(self) -> None:
+        if not self._has_asked and self._check.devices:
+            self._has_asked = True
+            self._tell(AskedForCheckpoint(self._check.attempt))
+
+    def raised(self, error: BaseException) -> None:
+        with contextlib.suppress(Exception):
+            if failed := explanations.explain(error, self._plan, self._check):
+                self._report(failed, self._tell)
+
+    def finish(self, outcome: Outcome, *, conclusive: bool, tries_card: bool, tell: Tell | None = None) -> None:
+        """`tell` takes the last events in place of the mailbox."""
+        try:
+            with contextlib.suppress(Exception):
+                if self._check.devices:
+                    usage = self.usage(outcome, conclusive=conclusive)  # first, as the kernel would count as use
+                    if tries_card and not self.suspects_card and (failed := closing.try_cards(self._plan, self._check)):
+                        self._report(failed, tell or self._tell)
+                    (tell or self._tell)(usage)
+        finally:
+            self.stop()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _report(self, failed: Failed, tell: Tell) -> None:
+        self.suspects_card |= failed.suspects_card
+        if failed.names_hardware:  # NVML may bear it out
+            nvml.within(_HEALTH_S, self._read_health)
+        tell(failed)
+
+
+class Call:
+    """Around a call of the user's code. It is a class, since a generator would add frames to the user's traceback.
+
+    A Tune function runs in a thread of its own, and sits still between Tune's calls. So there the two parts are apart.
+    """
+
+    def __init__(self, monitor: Monitor | None, *, in_this_thread: bool = True, can_stall: bool = True) -> None:
+        self._monitor, self._in_this_thread, self._can_stall = monitor, in_this_thread, can_stall
+
+    def __enter__(self) -> None:
+        if self._monitor:
+            progress = self._monitor.progress
+            if self._in_this_thread and progress.thread != threading.get_ident():
+                progress.thread = threading.get_ident()
+                self._monitor.offer_dump()
+            progress.calls += self._can_stall
+            progress.made()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._monitor:
+            self._monitor.progress.calls -= self._can_stall
+            self._monitor.progress.made()
+            if isinstance(error, Exception) and self._in_this_thread:
+                self._monitor.raised(error)

@@ -1,0 +1,50 @@
+"""A Train worker's side: the check, and then the watch around the user's function."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ray.train.v2._internal.execution.context import get_train_context
+
+from raygpu._core.events import Check
+from raygpu._core.plan import Plan
+from raygpu._ray import hooks
+from raygpu._worker import check as worker
+from raygpu._worker import work
+from raygpu._worker.usage import EARLY_REPORTS
+
+
+def prepare(plan: Plan) -> list[Check]:
+    """Returns the check's verdicts."""
+    train: Any = get_train_context()
+    hooks.require_attributes(train, ("report_call_index", "checkpoint", "execution_context"))
+    runner, is_resumed = train.execution_context.training_thread_runner, train.checkpoint is not None
+    ray_run = runner.run
+
+    def run(function: Callable[[], Any]) -> None:
+        @functools.wraps(function)
+        def watched() -> Any:
+            try:
+                with work.call():
+                    result = function()
+            except BaseException:
+                work.finish("failed", conclusive=False)
+                raise
+            # A group that resumed from a checkpoint may have had no work left.
+            work.finish("finished", conclusive=train.report_call_index >= EARLY_REPORTS or not is_resumed)
+            return result
+
+        ray_run(watched)
+
+    runner.run = run
+    for name in ("get_checkpoint", "get_all_reported_checkpoints"):
+        setattr(train, name, functools.partial(_asking, getattr(train, name)))
+    worker.check(plan, lambda: train.report_call_index)
+    return worker.last_verdicts()
+
+
+def _asking(ask: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    work.asked_for_checkpoint()
+    return ask(*args, **kwargs)

@@ -1,0 +1,41 @@
+"""What adapters call in a worker, once its check has passed."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from raygpu._worker.context import context
+from raygpu._worker.monitor import Call, Tell
+from raygpu.errors import Outcome
+
+
+def call(**options: bool) -> Call:
+    """A context manager, to go around each call of the user's code. The options are `Call`'s."""
+    return Call(context.passed.monitor if context.passed else None, **options)
+
+
+def asked_for_checkpoint() -> None:
+    if context.passed and context.passed.monitor:
+        context.passed.monitor.asked_for_checkpoint()
+
+
+def finish(
+    outcome: Outcome = "stopped", *, conclusive: bool = True, tries_card: bool = True, tell: Tell | None = None
+) -> None:
+    """The work that the last check was for has ended."""
+    if (passed := context.passed) and passed.monitor:
+        context.passed = replace(passed, monitor=None)
+        passed.monitor.finish(outcome, conclusive=conclusive, tries_card=tries_card, tell=tell)
+        context.suspects_card |= passed.monitor.suspects_card
+
+
+def end_trial(**details: Any) -> None:
+    finish(**details)
+    for callback in list(context.at_stop):
+        callback()
+
+
+def doubts_card() -> bool:
+    """Whether earlier work in this process has ended in a way that puts its cards in doubt."""
+    return context.suspects_card

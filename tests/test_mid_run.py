@@ -1,0 +1,314 @@
+"""Cards that fail, hang or lie after the check, through real Ray. `test_recovery.py` has the decisions."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import time
+import warnings
+
+import pytest
+import ray.train.torch
+import torch
+from ray import train, tune
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.tune.schedulers import ASHAScheduler, HyperBandScheduler, PopulationBasedTraining
+from workloads import compute, epochs, first_time, note, notes, nothing_is_reserved, spoil
+
+import raygpu
+
+raygpu.GpuTrainer, raygpu.gpu_tuner, raygpu.GpuAlgorithm  # noqa: B018  (loaded once, for the forks)
+
+
+@contextlib.contextmanager
+def warned():
+    """Yields a list that then has the findings of raygpu's warnings."""
+    findings = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            yield findings
+        finally:
+            findings += [f for each in caught if each.category is raygpu.RayGpuWarning for f in each.message.findings]
+
+
+def history(report, worker=""):
+    """Each started attempt's outcome and fault codes."""
+    attempts = [each for each in report.attempts if each.started and worker in each.worker]
+    return [" ".join([each.outcome, *(finding.code for finding in each.findings)]) for each in attempts]
+
+
+def sweep(trainable, cases, resources=None, run=None, **tuning):
+    """Returns the results by case, and the history of each."""
+    tuner = raygpu.gpu_tuner(
+        trainable,
+        resources=resources,
+        param_space={"case": tune.grid_search(cases), "here": os.getcwd(), "lr": 1},
+        tune_config=tune.TuneConfig(
+            metric="score", mode="max", trial_name_creator=lambda t: f"<{t.config['case']}>", **tuning
+        ),
+        run_config=tune.RunConfig(storage_path=os.path.abspath("runs"), verbose=0, **(run or {})),
+    )
+    results = {each.config["case"]: each for each in tuner.fit()}
+    nothing_is_reserved()
+    return results, {case: history(tuner.gpu_report, f"<{case}>") for case in cases}
+
+
+def eventful(config):
+    case, here = config["case"], config["here"]
+    for epoch in epochs(tune, 3, resumes=case != "cannot resume"):
+        if epoch == 1 and (case.startswith("own") or first_time(f"{here}/{case}.once")):
+            note(f"{here}/{case}.events")
+            if case in ("ecc", "cannot resume"):
+                spoil(kernel="ecc")
+            elif case == "dies":
+                spoil(lost=True)
+                os.kill(os.getpid(), signal.SIGKILL)
+            elif case == "sign":
+                time.sleep(1)
+                spoil(kernel="wrong_result", xids=[48])
+                time.sleep(600)
+            elif case == "holds the GIL":
+                ctypes.PyDLL(None).sleep(600)
+            elif case == "own assert":
+                torch.nn.functional.embedding(torch.tensor([9], device="cuda"), compute().view(2, 4))
+            elif case == "own crash":
+                os._exit(1)
+            elif case == "own number":
+                torch.ones(1, device="cuda:2")
+        try:
+            compute()
+        except RuntimeError as error:
+            raise ValueError("a library's wrapper") from error
+        note(f"{here}/{case}", epoch)
+
+
+def test_trials_go_on_from_their_checkpoints_on_other_cards_at_no_cost_to_max_failures(sim, cluster):
+    cases = ["ecc", "dies", "sign"]
+    with warned() as findings:
+        results, histories = sweep(eventful, cases, run={"failure_config": tune.FailureConfig(fail_fast=True)})
+    assert histories == dict.fromkeys(cases, ["failed device-fault", "finished"])
+    assert [(results[case].error, notes(case)) for case in cases] == [(None, ["0", "1", "2"])] * 3
+    assert ({each.code for each in findings}, len({each.device for each in findings})) == ({"device-fault"}, 3)
+
+
+def test_the_users_own_errors_run_once_keep_their_type_and_are_explained(sim, cluster):
+    cases = ["own assert", "own crash", "own number"]
+    with warned() as findings:
+        results, histories = sweep(eventful, cases, {"device_ids": [1, 2, 3]})
+    assert list(histories.values()) == [["failed kernel-error"], ["failed"], ["failed wrong-device"]]
+    assert [len(notes(f"{case}.events")) for case in cases] == [1, 1, 1]
+    assert isinstance(results["own assert"].error, torch.AcceleratorError)
+    assert "in eventful" in str(results["own assert"].error)
+    assert isinstance(results["own crash"].error, ray.exceptions.RayActorError)
+    assert sorted(each.code for each in findings) == ["kernel-error", "wrong-device"]
+    assert "is cuda:0" in next(each.found for each in findings if each.code == "wrong-device")
+
+
+def test_a_stalled_trial_is_restarted_but_one_that_cannot_resume_keeps_its_checkpoints(sim, cluster):
+    with warned() as findings:
+        results, histories = sweep(
+            eventful,
+            ["holds the GIL", "cannot resume"],
+            {"stall_timeout_s": 6},
+            {"failure_config": tune.FailureConfig(max_failures=3)},
+        )
+    assert list(histories.values()) == [["failed stalled", "finished"], ["failed device-fault"]]
+    assert next(each for each in findings if each.code == "stalled").stack[-1].endswith("in eventful")
+    kept = results["cannot resume"]
+    assert (isinstance(kept.error, raygpu.GpuCheckError), kept.error.code) == (True, "device-fault")
+    assert ("get_checkpoint()" in str(kept.error), os.listdir(kept.checkpoint.path)) == (True, ["epoch"])
+
+
+class Counting(tune.Trainable):
+    def setup(self, config):
+        self.count = 0
+
+    def step(self):
+        if (self.config["case"], self.count) == ("a", 1) and first_time(f"{self.config['here']}/once"):
+            spoil(kernel="ecc")
+        self.count += 1
+        return {"score": self.count * compute()[0].item() + (self.config["case"] == "a"), "count": self.count}
+
+    def save_checkpoint(self, folder):
+        return {"count": self.count}
+
+    def load_checkpoint(self, saved):
+        self.count = saved["count"]
+
+    def reset_config(self, config):
+        self.count = 0
+        return True
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        lambda: ASHAScheduler(max_t=4),
+        lambda: HyperBandScheduler(max_t=4, reduction_factor=2),
+        lambda: PopulationBasedTraining(
+            "training_iteration", perturbation_interval=2, hyperparam_mutations={"lr": [1, 2]}, synch=True
+        ),
+    ],
+    ids=["asha", "hyperband", "pbt"],
+)
+def test_a_restart_works_under_a_scheduler(sim, cluster, scheduler):
+    run = {"stop": {"count": 4}, "checkpoint_config": tune.CheckpointConfig(checkpoint_frequency=1)}
+    with warned():
+        results, histories = sweep(Counting, ["a", "b"], None, run, scheduler=scheduler(), reuse_actors=True)
+    assert [each.error for each in results.values()] == [None] * len(results)
+    assert (histories["a"][0], results["a"].metrics["count"]) == ("failed device-fault", 4)
+    assert histories["a"][-1] == "finished"
+
+
+def lying(config):
+    if config["case"] == "saves":
+        for _ in epochs(tune, 1):
+            pass
+    if first_time(f"{config['here']}/{config['case']}"):
+        spoil(kernel="wrong_result")
+    tune.report({"score": compute()[0].item(), "stop": config["case"] == "is stopped"})
+
+
+def test_a_card_that_begins_to_compute_wrongly_leaves_no_result_that_looks_good(sim, cluster):
+    with warned() as findings:
+        results, histories = sweep(lying, ["returns", "saves", "is stopped"], run={"stop": {"stop": True}})
+    assert list(histories.values()) == [["failed device-fault", "finished"], *[["failed device-fault"]] * 2]
+    assert (results["returns"].metrics["score"], results["saves"].error.code) == (2, "device-fault")
+    assert [(each.code, each.phase) for each in findings] == [("device-fault", "end")] * 3
+
+
+def test_lightnings_own_launcher_is_named_at_once(sim, cluster):
+    def trial(config):
+        import lightning
+
+        class Net(lightning.LightningModule):
+            def training_step(self, batch): ...
+            def configure_optimizers(self): ...
+
+        lightning.Trainer(devices=2, logger=False).fit(Net(), [1])
+
+    with warned() as findings:
+        _, histories = sweep(trial, ["a"], {"gpus_per_worker": 2})
+    assert (histories, "devices=1" in findings[0].fix) == ({"a": ["failed own-launcher"]}, True)
+
+
+def ranks(config):
+    model, rank = ray.train.torch.prepare_model(torch.nn.Linear(4, 1)), train.get_context().get_world_rank()
+    for epoch in epochs(train, 3, resumes=config.get("resumes", True)):
+        if rank == 1 and epoch in config["faults"] and first_time(f"{config['here']}/once{epoch}"):
+            spoil(kernel=config["faults"][epoch])
+        if config.get("strays"):
+            torch.ones(1, device="cuda:0")
+        model(torch.ones(2, 4, device="cuda")).sum().backward()
+        if rank == 1:
+            note(f"{config['here']}/epochs", epoch)
+
+
+def trainer(resources=None, max_failures=0, **config):
+    return raygpu.GpuTrainer(
+        ranks,
+        resources={"num_workers": 2, **(resources or {})},
+        train_loop_config={"here": os.getcwd(), **config},
+        run_config=train.RunConfig(
+            storage_path=os.path.abspath("runs"), failure_config=train.FailureConfig(max_failures=max_failures)
+        ),
+    )
+
+
+def test_a_train_group_outlives_a_card_that_fails_and_one_that_hangs(sim, cluster):
+    run = trainer({"stall_timeout_s": 6}, faults={1: "ecc", 2: "hang"})
+    with warned() as findings:
+        assert run.fit().metrics["epoch"] == 2
+    assert notes("epochs") == ["0", "1", "2"]
+    assert history(run.gpu_report, "worker 2") == ["failed device-fault", "failed device-fault stalled", "finished"]
+    assert history(run.gpu_report, "worker 1") == ["stopped", "stopped", "finished"]
+    assert {each.worker for each in findings} == {"worker 2 of 2"}
+    nothing_is_reserved()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [({"resumes": False, "max_failures": 3}, "get_checkpoint"), ({"resources": {"max_restarts": 0}}, "max_restarts=0")],
+)
+def test_a_train_run_that_is_not_restarted_says_why(sim, cluster, arguments, words):
+    run = trainer(faults={1: "ecc"}, strays=True, **arguments)
+    with warned(), pytest.raises(raygpu.GpuCheckError, match=rf"(?s)^\[device-fault\].* in worker 2 of 2.*{words}"):
+        run.fit()
+    assert notes("epochs") == ["0"]
+    assert sorted(history(run.gpu_report)) in (
+        ["failed wrong-device device-fault", "stopped"],
+        ["failed device-fault", "stopped wrong-device"],
+    )
+
+
+def ppo(runners=0):
+    config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=runners)
+    return config.training(train_batch_size_per_learner=64, minibatch_size=32, num_epochs=1)
+
+
+def spoil_card_of(algorithm, sim, role):
+    sim.change(
+        [each for each in algorithm.gpu_report.attempts if role in each.worker][-1].cards[0].device, kernel="ecc"
+    )
+
+
+def test_a_remote_learner_goes_on_from_the_runners_weights_and_then_from_a_checkpoint(sim, cluster, said):
+    algorithm = raygpu.GpuAlgorithm(ppo(), {"num_workers": 1})
+    with warned():
+        algorithm.train()
+        spoil_card_of(algorithm, sim, "learner")
+        assert algorithm.train()["training_iteration"] == 2
+        algorithm.save_to_path(os.path.abspath("saved"))
+        algorithm.train()
+        spoil_card_of(algorithm, sim, "learner")
+        assert algorithm.train()["training_iteration"] == 3
+        algorithm.stop()
+    assert history(algorithm.gpu_report) == ["failed device-fault", "failed device-fault", "finished"]
+    assert [word for line in said() for word in ("runners' weights", "its checkpoint") if word in line] == [
+        "runners' weights",
+        "its checkpoint",
+    ]
+    nothing_is_reserved()
+
+
+def test_an_env_runner_is_restarted_and_a_local_learner_says_how_to_resume(sim, cluster):
+    config = ppo(1).fault_tolerance(delay_between_env_runner_restarts_s=0)
+    algorithm = raygpu.GpuAlgorithm(config, {"gpus_per_env_runner": 1})
+    with warned():
+        spoil_card_of(algorithm, sim, "env runner")
+        algorithm.train()
+        assert algorithm.train()["env_runners"]["num_env_steps_sampled"] == 64
+        spoil_card_of(algorithm, sim, "local learner")
+        with pytest.raises(raygpu.GpuCheckError, match=r"(?s)^\[device-fault\].*from_checkpoint") as caught:
+            algorithm.train()
+        algorithm.stop()
+    assert "ECC" in str(caught.value.__cause__)
+    assert history(algorithm.gpu_report, "env runner") == ["failed device-fault", "finished"]
+    assert history(algorithm.gpu_report, "local learner") == ["failed device-fault"]
+
+
+def test_a_learners_fault_in_a_trial_restarts_the_trial(sim, cluster):
+    def after_iteration(algorithm, result, **_):
+        if first_time(f"{here}/once"):
+            algorithm.learner_group.foreach_learner(lambda _: spoil(kernel="ecc"))
+
+    here = os.getcwd()
+    config = ppo().learners(num_learners=1).callbacks(on_train_result=after_iteration)
+    checkpoints = tune.CheckpointConfig(checkpoint_frequency=1)
+    run = tune.RunConfig(storage_path=here, stop={"training_iteration": 2}, checkpoint_config=checkpoints, verbose=0)
+    tuner = raygpu.gpu_tuner(config.algo_class, param_space=config, run_config=run)
+    with warned():
+        (result,) = tuner.fit()
+    assert (result.error, result.metrics["iterations_since_restore"]) == (None, 1)
+    assert history(tuner.gpu_report) == ["failed device-fault", "finished"]
+
+
+def test_cuda_in_a_runner_whose_cards_were_hidden_is_named_on_rllibs_error(sim, cluster):
+    tune.register_env("needs cuda", lambda _: compute())
+    with warned() as findings, pytest.raises(Exception) as caught:
+        raygpu.GpuAlgorithm(ppo(1).environment("needs cuda"))
+    assert ([each.code for each in findings], "raygpu hid the cards" in caught.value.__notes__[0]) == (
+        ["hidden-gpu"],
+        True,
+    )

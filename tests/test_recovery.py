@@ -1,0 +1,306 @@
+"""The session's decisions in mid-run, with no Ray."""
+
+import pytest
+from fakes import World
+
+from raygpu import Finding
+from raygpu._core.capacity import Request
+from raygpu._core.events import AskedForCheckpoint, Failed, Sample, Signs, Usage, Use, Warned
+from raygpu._core.restarts import Verdict
+from raygpu._devices.health import SLOWDOWN
+
+IN_NCCL = ('File "/lib/torch/distributed/distributed_c10d.py", line 1 in barrier',)
+IN_REPORT = ('File "/lib/ray/train/v2/api/train_fn_utils.py", line 1 in report', 'File "/lib/ray/worker.py" in get')
+IN_OWN_CODE = ('File "train.py", line 7 in loop',)
+USERS_OWN = Verdict()
+
+
+class Started:
+    """A launch whose workers, a, b and so on, have passed their checks."""
+
+    def __init__(self, world, count=1, unit="unit", card=None):
+        self.world, request = world, Request([{"GPU": 1}] * count)
+        self.launch = world.session.launch(unit, 1, request, None if card else request)
+        cards = [card] if card else self.launch.group.cards
+        self.checks = {
+            role: world.check(self.launch, card=each, role=role) for role, each in zip("abcd", cards, strict=False)
+        }
+        assert world.session.passes(self.launch, list(self.checks.values()))
+
+    def tell(self, role, kind, *fields, **named):
+        self.world.post(kind(self.checks[role].attempt, *fields, **named))
+        self.world.session.read()
+
+    def raises(self, role="a", code=None, phase="run", **named):
+        finding = code and Finding(code, "found", "fix")
+        self.tell(role, Failed, phase, "CUDA error", finding, **{"suspects_card": True, **named})
+        self.tell(role, Usage, (Use("yes"),), "failed" if phase == "run" else "finished")
+
+    def shows(self, *texts):
+        self.tell("a", Signs, self.checks["a"].devices[0], texts)
+
+    def verdict(self):
+        verdict = self.world.session.await_verdict(self.launch)
+        self.world.session.release(self.launch)
+        return verdict
+
+
+def wait(world, seconds):
+    for _ in range(seconds):
+        world.clock.sleep(1)
+        world.session.read()
+
+
+def record(world):
+    return [(each.outcome, *(f"{f.code} {f.phase}" for f in each.findings)) for each in world.record.report.attempts]
+
+
+def warned(world):
+    return [(f.code, f.worker) for each in world.events if isinstance(each, Warned) for f in each.findings]
+
+
+@pytest.mark.parametrize("code", ["device-fault", "check-timeout", "cuda-error", "no-device"])
+def test_in_a_group_only_the_rank_whose_card_fails_is_named(code):
+    world = World([1, 2, 3, 4])
+    group = Started(world, 3)
+    world.cluster.verdicts[2] = code
+    group.raises("b")
+    group.tell("a", Failed, "run", "timeout", Finding("nccl-timeout", "", ""), True)
+    assert world.session.verdict(group.launch) is None
+    assert group.verdict().restart
+    assert (warned(world), world.cluster.usable()) == ([("device-fault", "b")], [1, 3, 4])
+    assert record(world) == [("stopped",), ("failed", "device-fault run"), ("stopped",)]
+    assert (world.cluster.retests, world.cluster.ended) == ([[1, 2, 3]], ["a", "c"])
+
+
+@pytest.mark.parametrize("fresh_process_meets", [None, "low-memory", "driver-mismatch", "cpu-only-torch"])
+def test_an_error_on_a_card_that_does_not_fail_is_the_users(fresh_process_meets):
+    world = World()
+    world.cluster.verdicts = {1: fresh_process_meets} if fresh_process_meets else {}
+    for unit in "xy":
+        (trial := Started(world, unit=unit)).raises(code="kernel-error")
+        assert trial.verdict() == USERS_OWN
+    assert (record(world), world.cluster.usable()) == ([("failed", "kernel-error run")] * 2, [1, 2])
+    assert warned(world) == [("kernel-error", "a")]
+
+
+@pytest.mark.parametrize("spec", [{}, {"check": "off"}])
+def test_no_card_is_tried_for_an_error_that_it_cannot_cause_or_with_the_check_off(spec):
+    world = World(**spec)
+    (trial := Started(world)).raises(code="out-of-memory", suspects_card=bool(spec))
+    assert (trial.verdict(), world.cluster.retests, warned(world)) == (USERS_OWN, [], [("out-of-memory", "a")])
+
+
+@pytest.mark.parametrize(("others_error", "codes"), [(True, []), (False, ["nccl-timeout"])])
+def test_a_timeout_is_explained_only_if_no_other_rank_failed(others_error, codes):
+    world = World()
+    group = Started(world, 2)
+    if others_error:
+        group.tell("b", Usage, (Use("yes"),), "failed")
+    group.raises("a", "nccl-timeout")
+    assert (group.verdict(), [code for code, _ in warned(world)]) == (USERS_OWN, codes)
+
+
+@pytest.mark.parametrize(("quiet_s", "codes"), [(590, [("nccl-timeout", "b")]), (1, [])])
+def test_a_rank_that_dies_after_a_long_wait_was_ended_by_nccls_watchdog(quiet_s, codes):
+    world = World()
+    group = Started(world, 2)
+    group.tell("b", Sample, quiet_s, True, IN_NCCL)
+    world.session.recovery.died(group.launch, ["b"])
+    assert (group.verdict(), warned(world)) == (USERS_OWN, codes)
+    assert [each[0] for each in record(world)] == ["stopped", "failed"]
+
+
+def test_restarts_are_counted_for_each_unit_and_then_left_to_ray():
+    world = World(range(1, 9), max_restarts=2)
+    world.cluster.verdicts = dict.fromkeys(range(9), "device-fault")
+    verdicts = []
+    for unit in "xxyx":
+        (trial := Started(world, unit=unit)).raises()
+        verdicts.append(trial.verdict())
+    assert [each.restart for each in verdicts] == [True, True, True, False]
+    assert (verdicts[3].error.code, verdicts[3].ray_may_retry) == ("device-fault", True)
+    assert [each.restarts for each in world.record.report.attempts] == [0, 1, 0, 2]
+
+
+@pytest.mark.parametrize(
+    ("saves", "asks", "restarts"), [(True, False, False), (True, True, True), (False, False, True)]
+)
+def test_a_restart_never_costs_a_checkpoint(saves, asks, restarts):
+    world = World()
+    world.cluster.verdicts[1] = "device-fault"
+    trial = Started(world)
+    trial.launch.work.has_saved = saves
+    if asks:
+        trial.tell("a", AskedForCheckpoint)
+    trial.raises()
+    verdict = trial.verdict()
+    assert (verdict.restart, verdict.ray_may_retry, "get_checkpoint()" in str(verdict.error)) == (
+        restarts,
+        False,
+        not restarts,
+    )
+
+
+def test_with_no_card_left_the_run_ends_and_says_how_to_resume():
+    world = World([1])
+    world.session.how_to_resume, world.cluster.verdicts[1] = "Restore it.", "device-fault"
+    (trial := Started(world)).raises()
+    trial.verdict()
+    error = world.session.error
+    assert ([each.code for each in error.findings], error.note) == (
+        ["device-fault", "insufficient-resources"],
+        "Restore it.",
+    )
+
+
+@pytest.mark.parametrize("fresh_process_agrees", [True, False])
+@pytest.mark.parametrize("saves", [True, False])
+def test_a_wrong_result_at_the_end_is_run_again_but_not_from_its_own_checkpoints(saves, fresh_process_agrees):
+    world = World()
+    world.cluster.verdicts = {1: "device-fault"} if fresh_process_agrees else {}
+    trial = Started(world)
+    trial.launch.work.has_saved, trial.launch.work.can_resume = saves, True
+    trial.raises(phase="end", computed_wrongly=True)
+    verdict = trial.verdict()
+    assert (verdict.restart, bool(verdict.error), record(world)) == (not saves, saves, [("failed", "device-fault end")])
+
+
+def test_the_run_waits_for_the_card_of_a_trial_that_was_stopped():
+    world = World()
+    world.cluster.verdicts[1] = "device-fault"
+    (trial := Started(world)).raises(phase="end", computed_wrongly=True)
+    world.session.release(trial.launch)
+    world.session.close()
+    assert (record(world), warned(world)) == ([("failed", "device-fault end")], [("device-fault", "a")])
+
+
+@pytest.mark.parametrize(("sign", "names_hardware"), [(None, True), (SLOWDOWN, True), ("Xid 48", False)])
+def test_neither_an_errors_text_nor_nvml_alone_brings_a_restart(sign, names_hardware):
+    world = World()
+    trial = Started(world)
+    if sign:
+        trial.shows(sign)
+    trial.raises(names_hardware=names_hardware)
+    assert trial.verdict() == USERS_OWN
+
+
+@pytest.mark.parametrize("finishes_between", [True, False])
+def test_a_card_that_keeps_ending_work_and_then_passing_is_avoided_unless_work_finishes_on_it(finishes_between):
+    world = World()
+    for unit in "xy":
+        (trial := Started(world, unit=unit)).shows("Xid 94")
+        trial.raises(names_hardware=True)
+        assert trial.verdict().restart
+        if finishes_between:
+            (good := Started(world)).tell("a", Usage, (Use("yes"),), "finished")
+            good.verdict()
+    assert world.cluster.usable() == ([1, 2] if finishes_between else [2])
+
+
+def test_a_sign_calls_for_the_kernel_once_and_ends_nothing_on_a_card_that_passes():
+    world = World()
+    trial = Started(world)
+    for _ in range(3):
+        trial.shows("Xid 63")
+        wait(world, 5)
+    assert (world.cluster.retests, world.cluster.ended, warned(world)) == ([[1]], [], [("device-warning", "a")])
+    assert record(world) == [("running", "device-warning run")]
+
+
+def test_a_sign_on_a_card_that_fails_ends_every_trial_that_shares_it():
+    world = World()
+    trials = [Started(world, unit=unit, card=card) for unit, card in (("x", 1), ("y", 1), ("z", 2))]
+    world.cluster.verdicts[1] = "device-fault"
+    trials[0].shows("Xid 79")
+    wait(world, 5)
+    assert (len(world.cluster.ended), [each.verdict().restart for each in trials]) == (2, [True, True, False])
+
+
+def test_a_kernel_that_passed_before_the_error_does_not_clear_the_card():
+    world = World()
+    (trial := Started(world)).shows("Xid 63")
+    world.cluster.verdicts[1] = "device-fault"
+    trial.raises()
+    assert trial.verdict().restart
+
+
+def test_an_exclusive_card_is_tried_again_once_the_failed_worker_is_gone():
+    world = World()
+    world.cluster.verdicts[1] = "device-busy"
+    (trial := Started(world)).raises()
+    world.cluster.verdicts[1] = "device-fault"
+    assert (trial.verdict().restart, world.cluster.ended, len(world.cluster.retests)) == (True, ["a"], 2)
+
+
+def test_without_a_timeout_a_stall_draws_one_warning_after_ten_minutes_and_nothing_is_ended():
+    world = World()
+    trial = Started(world)
+    for quiet_s, warnings in (599, 0), (600, 1), (630, 1):
+        trial.tell("a", Sample, quiet_s, True, IN_OWN_CODE)
+        assert len(warned(world)) == warnings
+    assert (world.cluster.ended, world.record.run.findings[0].stack) == ([], IN_OWN_CODE)
+
+
+@pytest.mark.parametrize(
+    ("stacks", "bad_card", "named"),
+    [
+        ((IN_NCCL, IN_OWN_CODE, IN_REPORT), None, "b"),
+        ((IN_NCCL, IN_NCCL, IN_NCCL), None, "abc"),
+        ((IN_NCCL, IN_OWN_CODE, IN_NCCL), 3, "c"),
+    ],
+)
+def test_a_stalled_group_is_ended_and_the_rank_that_was_waited_for_is_named(stacks, bad_card, named):
+    world = World([1, 2, 3, 4], stall_timeout_s=10)
+    group = Started(world, 3)
+    world.cluster.verdicts = {bad_card: "check-timeout"}
+    for role, stack in zip("abc", stacks, strict=True):
+        group.tell(role, Sample, 10, True, stack)
+    world.session.recovery.died(group.launch, "abc")
+    wait(world, 20)
+    assert (group.verdict().restart, world.cluster.ended) == (True, list("abc"))
+    assert "".join(worker for code, worker in warned(world) if code == "stalled") == named
+    assert len(world.cluster.usable()) == 4 - bool(bad_card)
+
+
+@pytest.mark.parametrize("excuse", ["is paused", "another rank works", "reports", "mail is lost", "all were suspended"])
+def test_what_is_no_stall(excuse):
+    world = World(stall_timeout_s=10)
+    group = Started(world, 2)
+    for second in range(60):
+        world.clock.sleep(100 if excuse == "all were suspended" else 1)
+        if excuse == "mail is lost":
+            world.mailbox.die()
+        elif excuse == "reports":
+            world.session.reported(group.launch)
+        world.session.read()
+        if excuse in ("is paused", "another rank works"):
+            group.tell("a", Sample, second, excuse != "is paused")
+            group.tell("b", Sample, second if excuse == "is paused" else 0, excuse != "is paused")
+    assert (world.cluster.ended, warned(world)) == ([], [])
+
+
+def test_a_worker_that_holds_the_gil_is_stalled_by_its_silence():
+    world = World(stall_timeout_s=10)
+    trial = Started(world)
+    wait(world, 13)
+    assert not world.cluster.ended
+    wait(world, 1)
+    assert (trial.verdict().restart, world.record.report.attempts[0].findings[0].stack) == (True, ("dumped",))
+
+
+def test_the_users_own_process_is_never_ended():
+    world = World(stall_timeout_s=10)
+    (learner := Started(world)).launch.is_in_driver = True
+    learner.tell("a", Sample, 10, True)
+    assert (world.cluster.ended, warned(world)) == ([], [("stalled", "a")])
+
+
+def test_a_failure_before_the_check_was_judged_is_on_the_record():
+    world = World()
+    launch = world.session.launch("unit", 1, Request([{"GPU": 1}]))
+    check = world.post(world.check(launch, card=1))
+    world.post(Failed(check.attempt, "run", "", Finding("out-of-memory", "", "")))
+    world.post(Usage(check.attempt, (Use("yes"),), "failed"))
+    assert world.session.passes(launch, ended=True)
+    assert record(world) == [("failed", "out-of-memory run")]

@@ -1,0 +1,264 @@
+"""What a worker notices after its check, on simulated cards and with no Ray."""
+
+import ctypes
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+from ray.exceptions import RayTaskError
+from testbed import A100
+from workloads import compute, until
+
+from raygpu._core.events import Check, Device, Failed, Sample, Usage
+from raygpu._core.plan import CheckSettings, Plan
+from raygpu._devices import nvml
+from raygpu._devices.health import Health
+from raygpu._worker import from_outside, stack
+from raygpu._worker.explanations import explain
+from raygpu._worker.monitor import Call, Monitor
+
+
+def checked(gpus=1):
+    devices = tuple(Device(str(n), n, card) for n, card in enumerate(nvml.inventory().cards[:gpus]))
+    return Check("key", "role", "host", "node", os.getpid(), "done", time.time(), devices=devices, sees_others=True)
+
+
+def monitored(**plan):
+    compute()
+    events = []
+    (monitor := Monitor(Plan(1, **plan), checked(), events.append, lambda: 0)).start()
+    return monitor, events
+
+
+def raised(function):
+    try:
+        function()
+    except Exception as error:
+        return error
+    raise AssertionError("nothing was raised")
+
+
+def in_a_fork():
+    compute()
+    next(iter(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: compute())))
+
+
+ERRORS = {
+    "out-of-memory": lambda: compute(20_000),
+    "wrong-device": lambda: torch.ones(1, device="cuda:7"),
+    "kernel-error": lambda: torch.nn.functional.embedding(torch.tensor([9], device="cuda"), compute().view(2, 4)),
+    "mixed-devices": lambda: compute() + torch.ones(8),
+    "forked-cuda": in_a_fork,
+}
+
+
+@pytest.mark.parametrize("code", ERRORS)
+def test_what_torch_raises_is_explained(sim, code):
+    failed = explain(raised(ERRORS[code]), Plan(1), checked())
+    assert (failed.finding.code, failed.suspects_card) == (code, code == "kernel-error")
+
+
+@pytest.mark.parametrize(
+    ("text", "code", "suspects_card"),
+    [
+        ("CUDA error: uncorrectable ECC error encountered", None, True),
+        ("CUDA error: an illegal memory access was encountered", "kernel-error", True),
+        ("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasSgemm`", None, True),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", "out-of-memory", False),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR", None, True),
+        ("NCCL error: unhandled system error", None, True),
+        ("Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1)", "nccl-timeout", True),
+        ("NCCL error\nDuplicate GPU detected : rank 0 and rank 1 both on CUDA device 1b000", "wrong-device", False),
+        ("Attempting to deserialize object on CUDA device 2 but torch.cuda.device_count() is 1", "wrong-device", False),
+        ("Input type (torch.FloatTensor) and weight type (torch.cuda.FloatTensor) should be", "mixed-devices", False),
+        ("Input type (torch.cuda.FloatTensor) and weight type (torch.FloatTensor) should be", "mixed-devices", False),
+    ],
+)
+def test_the_texts_of_real_cards_are_known(sim, text, code, suspects_card):
+    failed = explain(RuntimeError(text), Plan(1), checked())
+    assert (failed.finding and failed.finding.code, failed.suspects_card) == (code, suspects_card)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        ZeroDivisionError("division by zero"),
+        MemoryError("out of memory"),
+        TimeoutError("timed out"),
+        RuntimeError("Input type (torch.cuda.HalfTensor) and weight type (torch.cuda.FloatTensor) should be the same"),
+        RayTaskError("task", "CUDA out of memory", RuntimeError("CUDA out of memory")).as_instanceof_cause(),
+    ],
+)
+def test_other_errors_are_left_alone(sim, error):
+    assert explain(error, Plan(1), checked()) is None
+
+
+@pytest.mark.parametrize("name", ["__cause__", "__context__", "exceptions", "args", "original_exception"])
+def test_the_error_is_found_inside_others_even_in_a_circle(sim, name):
+    inner, middle, outer = RuntimeError("CUDA error: uncorrectable ECC error"), KeyError(), ValueError("no")
+    setattr(middle, name, (OSError(), inner) if name in ("exceptions", "args") else inner)
+    outer.__cause__, inner.__context__ = middle, outer
+    assert explain(outer, Plan(1), checked()).names_hardware
+
+
+@pytest.mark.parametrize("cap", [None, 1 << 30])
+def test_out_of_memory_says_what_was_needed_what_was_free_and_who_holds_the_rest(sim, cap):
+    sim.machine([{"foreign": [{"pid": 4242, "mib": 10240}]}])
+    torch.cuda.set_per_process_memory_fraction(0.1 if cap else 1.0)
+    found = explain(raised(lambda: compute(6144)), Plan(1, settings=CheckSettings(cap=cap)), checked()).finding.found
+    assert found.startswith(
+        "6.00 GiB was needed, and 4.90 GiB was free. This worker's torch holds 0 MiB; the rest is held by pid 4242"
+    )
+    assert found.endswith("capped at 1.0 GiB.") == bool(cap)
+
+
+def test_cuda_in_a_worker_with_no_gpu_gets_both_ways_out(sim):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    finding = explain(raised(compute), Plan(0, role="env runner 1"), checked(0)).finding
+    assert (finding.code, "map_location" in finding.fix, "gpus_per_env_runner" in finding.fix) == (
+        "hidden-gpu",
+        True,
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"ecc_uncorrected": 4}, "ECC"),
+        ({"remapped_rows": {"uncorrectable": 3}}, "newly remapped"),
+        ({"remapped_rows": {"uncorrectable": 2, "pending": True}}, "pending"),
+        ({"remapped_rows": {"uncorrectable": 2, "failed": True}}, "failed"),
+        ({"recovery_action": 1}, "reset the GPU"),
+        ({"xids": [48, 79]}, "Xid 79"),
+        ({"clock_event_reasons": 0x40}, "slowdown"),
+        ({"lost": True}, "lost"),
+        ({"xids": [48, 13, 31, 43, 45, 68]}, None),
+        ({"ecc_corrected": 9, "clock_event_reasons": 0x1 | 0x4 | 0x20}, None),
+    ],
+)
+def test_only_what_is_new_and_of_the_hardware_is_a_sign(sim, change, words):
+    sim.machine([{**A100, "ecc_uncorrected": 3, "xids": [48], "remapped_rows": {"uncorrectable": 2}}])
+    health = Health(nvml.inventory().cards[0])
+    assert health.news() == []
+    sim.change(0, **change)
+    assert [words in sign for sign in health.news()] == [True] * bool(words)
+    assert bool(health.news()) == (words == "lost")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "mode", "failed"),
+    [("ok", "worker", []), ("wrong_result", "worker", [True]), ("ecc", "worker", [False]), ("ecc", "off", [])],
+)
+def test_the_card_is_tried_at_the_end_and_that_does_not_count_as_use(sim, kernel, mode, failed):
+    monitor, events = monitored(mode=mode, watch_use=True)
+    sim.change(0, kernel=kernel)
+    monitor.finish("finished", conclusive=True, tries_card=True)
+    assert [each.computed_wrongly for each in events if isinstance(each, Failed) and each.suspects_card] == failed
+    assert (events[-1].outcome, events[-1].cards[0].used) == ("finished", "no")
+
+
+def test_tensors_on_another_ranks_card_are_told_while_the_worker_runs(sim):
+    _, events = monitored()
+    torch.ones(1, device="cuda:2")
+    assert until(lambda: [each.strays for each in events if isinstance(each, Usage)]) == [(2,)]
+
+
+def allocates(sim, kept):
+    compute()
+
+
+def works_in_place(sim, kept):
+    kept.mul_(1)
+
+
+def hangs_in_a_kernel(sim, kept):
+    sim.change(0, kernel="hang")
+    kept.mul_(1)
+
+
+def polls_without_the_card(sim, kept):
+    os.stat(".")
+
+
+@pytest.mark.parametrize(
+    ("step", "stalls"),
+    [(allocates, False), (works_in_place, False), (hangs_in_a_kernel, True), (polls_without_the_card, True)],
+)
+def test_gpu_work_is_progress_and_a_busy_card_is_not(sim, step, stalls):
+    def work():
+        with Call(monitor):
+            while True:
+                step(sim, kept)
+                time.sleep(0.02)
+
+    def samples():
+        return [each for each in events if isinstance(each, Sample) and each.is_working]
+
+    kept, (monitor, events) = compute(), monitored(stall_s=2)
+    threading.Thread(target=work, daemon=True).start()
+    until(lambda: any(each.quiet_s >= 2 for each in samples()) or (not stalls and len(samples()) > 15))
+    assert any(each.quiet_s >= 2 for each in samples()) == stalls
+    assert not stalls or samples()[-1].stack[0].endswith(" in work")
+
+
+def test_a_monitor_that_breaks_or_hangs_harms_nothing(sim, monkeypatch):
+    monkeypatch.setattr(Health, "news", lambda self: time.sleep(600))
+    monitor, events = monitored(stall_s=1)
+    until(lambda: len(events) > 3)
+    monkeypatch.setattr(monitor, "_tell", lambda event: 1 / 0)
+    with pytest.raises(RuntimeError, match=r"^CUDA error: unknown$"), Call(monitor):
+        raise RuntimeError("CUDA error: unknown")
+    monitor.finish("failed", conclusive=False, tries_card=True)
+
+
+def test_the_stack_of_a_process_that_holds_the_gil_is_read_from_outside_and_it_is_ended(sim):
+    def stuck_here():
+        stack.offer_dump(threading.get_ident())
+        open("stuck", "w").close()
+        while True:
+            ctypes.PyDLL(None).sleep(600)
+
+    if not (pid := os.fork()):
+        threading.Thread(target=stuck_here).start()
+        time.sleep(600)
+    worker = Check("key", "", "host", "node", pid, "done", time.time())
+    until(lambda: os.path.exists("stuck"))
+    for _ in range(2):
+        assert [line.split()[-1] for line in from_outside.stacks([worker])[pid]] == ["stuck_here"]
+    from_outside.end([worker])
+    assert not os.path.exists(f"/proc/{pid}")
+
+
+def test_a_process_that_only_has_a_workers_pid_is_left_alone(sim):
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as stranger:
+        from_outside.end([Check("key", "", "host", "node", stranger.pid, "done", time.time() - 60)])
+        assert stack.dumped(stranger.pid) == ()
+        stranger.communicate(b"\n")
+    assert stranger.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("card", "spare", "codes"),
+    [
+        ({"init": {"error": 100, "times": 2}}, False, []),
+        ({"init": {"error": 100}}, False, ["no-device"]),
+        ({"lost": True}, False, ["device-fault"]),
+        ({"kernel": "hang"}, False, ["check-timeout"]),
+        ({"kernel": "ecc", "foreign": [{"mib": 15000}]}, True, []),
+    ],
+)
+def test_a_fresh_process_tries_the_card_and_a_start_that_fails_by_chance_is_repeated(
+    sim, monkeypatch, card, spare, codes
+):
+    from raygpu._devices.machine import Machine
+
+    monkeypatch.setattr(from_outside.numbering, "this_node", lambda: Machine.here(None))
+    worker = checked(2)
+    sim.change(1, **card)
+    faults = from_outside.try_cards([worker], CheckSettings(timeout_s=3), spare)
+    assert [(each.finding.code, each.ray_ids) for each in faults] == [(code, ("1",)) for code in codes]
