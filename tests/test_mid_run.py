@@ -87,7 +87,7 @@ def test_trials_go_on_from_their_checkpoints_on_other_cards_at_no_cost_to_max_fa
     cases = ["ecc", "dies", "sign"]
     with warned() as findings:
         results, histories = sweep(eventful, cases, run={"failure_config": tune.FailureConfig(fail_fast=True)})
-    assert histories == dict.fromkeys(cases, ["failed device-fault", "finished"])
+    assert histories == {case: ["failed device-fault", "finished"] for case in cases}
     assert [(results[case].error, notes(case)) for case in cases] == [(None, ["0", "1", "2"])] * 3
     assert ({each.code for each in findings}, len({each.device for each in findings})) == ({"device-fault"}, 3)
 
