@@ -52,3 +52,35 @@ print(ray.get(look.remote()))
 """
     run, card = real
     assert run("-c", script, str(card["device"])).stdout.split()[-2:] == [card["uuid"], "0"]
+
+
+MID_RUN = """
+import sys, tempfile, torch, raygpu
+from ray import tune
+
+def trial(config):
+    weights = torch.ones(2, 4, device="cuda")
+    if config["case"] == "assert":
+        torch.nn.functional.embedding(torch.tensor([9], device="cuda"), weights).cpu()
+    elif config["case"] == "memory":
+        torch.empty(1 << 40, device="cuda")
+    else:
+        torch.cuda._sleep(10**12)  # a kernel that spins for minutes
+        torch.cuda.synchronize()
+
+with tempfile.TemporaryDirectory() as folder:
+    tuner = raygpu.gpu_tuner(
+        trial,
+        resources={"device_ids": sys.argv[1], "stall_timeout_s": 10, "max_restarts": 0},
+        param_space={"case": tune.grid_search(["assert", "memory", "spin"])},
+        run_config=tune.RunConfig(storage_path=folder, verbose=0),
+    )
+    tuner.fit()
+print("CODES", *(finding.code for each in tuner.gpu_report.attempts for finding in each.findings))
+"""
+MID_RUN_CODES = "CODES kernel-error out-of-memory stalled"
+
+
+def test_an_assert_a_full_card_and_a_kernel_that_spins_are_named_and_the_card_is_not_blamed(real):
+    run, card = real
+    assert MID_RUN_CODES in run("-c", MID_RUN, card["uuid"]).stdout.splitlines()
