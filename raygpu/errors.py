@@ -60,7 +60,7 @@ FAULTS: dict[str, Kind] = {
     "device-warning": Kind(Scope.AFTERWARDS, "NVML shows a bad sign"),
     "out-of-memory": Kind(Scope.AFTERWARDS, "CUDA ran out of memory"),
     "wrong-device": Kind(Scope.AFTERWARDS, "The code used a card that is not the worker's"),
-    "kernel-error": Kind(Scope.AFTERWARDS, "A kernel failed on a card that works"),
+    "kernel-error": Kind(Scope.AFTERWARDS, "A kernel of the code failed"),
     "hidden-gpu": Kind(Scope.AFTERWARDS, "CUDA was needed where no GPU is held"),
     "mixed-devices": Kind(Scope.AFTERWARDS, "Tensors are on different devices"),
     "forked-cuda": Kind(Scope.AFTERWARDS, "CUDA was used after a fork"),

@@ -288,7 +288,7 @@ def test_an_env_runner_is_restarted_and_a_local_learner_says_how_to_resume(sim, 
         with pytest.raises(raygpu.GpuCheckError, match=r"(?s)^\[device-fault\].*from_checkpoint") as caught:
             algorithm.train()
         algorithm.stop()
-    assert "ECC" in str(caught.value.__cause__)
+    assert ("ECC" in str(caught.value.__cause__), algorithm.gpu_report.runs[0].status) == (True, "failed")
     assert history(algorithm.gpu_report, "env runner") == ["failed device-fault", "finished"]
     assert history(algorithm.gpu_report, "local learner") == ["failed device-fault"]
 

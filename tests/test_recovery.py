@@ -12,6 +12,7 @@ from raygpu._devices.health import SLOWDOWN
 IN_NCCL = ('File "/lib/torch/distributed/distributed_c10d.py", line 1 in barrier',)
 IN_REPORT = ('File "/lib/ray/train/v2/api/train_fn_utils.py", line 1 in report', 'File "/lib/ray/worker.py" in get')
 IN_OWN_CODE = ('File "train.py", line 7 in loop',)
+IN_BACKWARD = ('File "/lib/torch/autograd/graph.py", line 1 in _engine_run_backward',)
 USERS_OWN = Verdict()
 
 
@@ -225,9 +226,46 @@ def test_a_kernel_that_passed_before_the_error_does_not_clear_the_card():
     assert trial.verdict().restart
 
 
-def test_an_exclusive_card_is_tried_again_once_the_failed_worker_is_gone():
+def test_a_sign_that_comes_during_the_kernel_or_much_later_calls_for_another():
     world = World()
-    world.cluster.verdicts[1] = "device-busy"
+    trial = Started(world)
+    for text, seconds, retests in (
+        ("Xid 63", 1, 1),
+        ("Xid 64", 100, 2),
+        ("Xid 63", 5, 3),
+        (SLOWDOWN, 100, 4),
+        (SLOWDOWN, 5, 4),
+    ):
+        trial.shows(text)
+        wait(world, seconds)
+        assert len(world.cluster.retests) == retests
+
+
+def test_of_two_ranks_on_lines_of_their_own_the_one_whose_card_is_idle_is_waited_for():
+    world = World()
+    group = Started(world, 2)
+    group.tell("a", Sample, 600, True, IN_OWN_CODE, is_busy=True)
+    group.tell("b", Sample, 600, True, ("another line",))
+    assert warned(world) == [("stalled", "b")]
+
+
+def test_a_worker_that_ray_gives_up_on_has_stalled():
+    world = World()
+    world.session.recovery.went_silent(Started(world, 2).launch, ["b"])
+    assert warned(world) == [("stalled", "b")]
+
+
+def test_work_that_has_finished_is_not_ended_to_make_room_for_the_kernel():
+    world = World()
+    world.cluster.verdicts[1] = "low-memory"
+    (trial := Started(world)).raises(phase="end")
+    assert (trial.verdict(), world.cluster.ended) == (USERS_OWN, [])
+
+
+@pytest.mark.parametrize("code", ["device-busy", "low-memory"])
+def test_an_exclusive_or_full_card_is_tried_again_once_the_failed_worker_is_gone(code):
+    world = World()
+    world.cluster.verdicts[1] = code
     (trial := Started(world)).raises()
     world.cluster.verdicts[1] = "device-fault"
     assert (trial.verdict().restart, world.cluster.ended, len(world.cluster.retests)) == (True, ["a"], 2)
@@ -247,6 +285,8 @@ def test_without_a_timeout_a_stall_draws_one_warning_after_ten_minutes_and_nothi
     [
         ((IN_NCCL, IN_OWN_CODE, IN_REPORT), None, "b"),
         ((IN_NCCL, IN_NCCL, IN_NCCL), None, "abc"),
+        ((IN_OWN_CODE, IN_BACKWARD, IN_OWN_CODE), None, "b"),
+        ((IN_BACKWARD, IN_OWN_CODE, IN_REPORT), None, "b"),
         ((IN_NCCL, IN_OWN_CODE, IN_NCCL), 3, "c"),
     ],
 )

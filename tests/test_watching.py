@@ -181,13 +181,24 @@ def hangs_in_a_kernel(sim, kept):
     kept.mul_(1)
 
 
+def hangs_beside_a_child(sim, kept):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE):
+        hangs_in_a_kernel(sim, kept)
+
+
 def polls_without_the_card(sim, kept):
     os.stat(".")
 
 
 @pytest.mark.parametrize(
     ("step", "stalls"),
-    [(allocates, False), (works_in_place, False), (hangs_in_a_kernel, True), (polls_without_the_card, True)],
+    [
+        (allocates, False),
+        (works_in_place, False),
+        (hangs_in_a_kernel, True),
+        (hangs_beside_a_child, True),
+        (polls_without_the_card, True),
+    ],
 )
 def test_gpu_work_is_progress_and_a_busy_card_is_not(sim, step, stalls):
     def work():
@@ -204,6 +215,21 @@ def test_gpu_work_is_progress_and_a_busy_card_is_not(sim, step, stalls):
     until(lambda: any(each.quiet_s >= 2 for each in samples()) or (not stalls and len(samples()) > 15))
     assert any(each.quiet_s >= 2 for each in samples()) == stalls
     assert not stalls or samples()[-1].stack[0].endswith(" in work")
+
+
+def test_an_error_that_ends_a_thread_is_told(sim):
+    _, events = monitored()
+    sim.change(0, kernel="ecc")
+    threading.Thread(target=compute).start()
+    assert until(lambda: [each.names_hardware for each in events if isinstance(each, Failed)]) == [True]
+
+
+def test_work_whose_last_call_raised_has_failed_however_it_is_stopped(sim):
+    monitor, events = monitored()
+    with pytest.raises(KeyError), Call(monitor):
+        raise KeyError
+    monitor.finish("stopped", conclusive=False, tries_card=True)
+    assert [each.outcome for each in events] == ["failed"]
 
 
 def test_a_monitor_that_breaks_or_hangs_harms_nothing(sim, monkeypatch):
@@ -249,7 +275,8 @@ def test_a_process_that_only_has_a_workers_pid_is_left_alone(sim):
         ({"init": {"error": 100}}, False, ["no-device"]),
         ({"lost": True}, False, ["device-fault"]),
         ({"kernel": "hang"}, False, ["check-timeout"]),
-        ({"kernel": "ecc", "foreign": [{"mib": 15000}]}, True, []),
+        ({"kernel": "ecc", "foreign": [{"mib": 15000}]}, True, ["low-memory"]),
+        ({"init": {"hang_s": 3}}, False, []),
     ],
 )
 def test_a_fresh_process_tries_the_card_and_a_start_that_fails_by_chance_is_repeated(
@@ -257,8 +284,8 @@ def test_a_fresh_process_tries_the_card_and_a_start_that_fails_by_chance_is_repe
 ):
     from raygpu._devices.machine import Machine
 
-    monkeypatch.setattr(from_outside.numbering, "this_node", lambda: Machine.here(None))
+    monkeypatch.setattr(from_outside.numbering, "this_node", lambda timeout_s: Machine.here(None))
     worker = checked(2)
     sim.change(1, **card)
-    faults = from_outside.try_cards([worker], CheckSettings(timeout_s=3), spare)
+    faults = from_outside.try_cards([worker], CheckSettings(kernel_timeout_s=2), spare)
     assert [(each.finding.code, each.ray_ids) for each in faults] == [(code, ("1",)) for code in codes]

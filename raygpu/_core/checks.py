@@ -9,6 +9,8 @@ from raygpu._core.events import Check, fault_at
 from raygpu._devices.nvml import HANG_FIX
 from raygpu.errors import Finding
 
+COMPUTES_WRONGLY = "it computes wrongly"
+
 _SLACK_S = 5.0  # for a worker's own watchdog to end it
 
 

@@ -120,6 +120,8 @@ class Sample(OfAttempt):
     """The time since its last report or GPU work, or since a call of the user's code began or ended."""
     is_working: bool
     stack: tuple[str, ...] = ()
+    is_busy: bool = False
+    """Whether one of its cards is."""
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ class Incident:
     is_awaited: bool = False
     """Ray has given up on the work, so its processes have nothing more to say."""
     has_ended_workers: bool = False
+    has_later_signs: bool = False
 
     @property
     def phase(self) -> Phase:
@@ -49,7 +50,8 @@ class Incident:
         bad: dict[CardKey, Finding] = {}
         for node_id, fault in faults:
             if fault.finding.code in _OF_THE_CARD:
-                found = f"it passed its check at the start, and now fails in a fresh process: {fault.finding.found}"
+                how = "a CUDA call hangs." if fault.finding.code == "check-timeout" else fault.finding.found
+                found = f"it passed its check at the start, and now fails in a fresh process: {how}"
                 finding = replace(fault.finding, code="device-fault", found=found, fix=REPORT_CARD, phase=self.phase)
                 bad |= {(node_id, ray_id): finding for ray_id in fault.ray_ids}
         return bad

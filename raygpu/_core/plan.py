@@ -21,6 +21,8 @@ class CheckSettings:
     cap: int | None = None
     memory_wait_s: float = 0
     timeout_s: float = 120
+    kernel_timeout_s: float | None = None
+    """A shorter limit for the kernel alone. Starting CUDA can be slow on a card that works."""
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from raygpu._core import stalls
+from raygpu._core.checks import COMPUTES_WRONGLY
 from raygpu._core.events import Emit, Failed, Said, Signs, Warned
 from raygpu._core.incident import Incident, warning_of
 from raygpu._core.plan import CheckSettings, Launch
@@ -14,12 +16,14 @@ from raygpu._core.policy import CardKey
 from raygpu._core.ports import Cluster
 from raygpu._core.restarts import Cause, Restarts
 from raygpu._core.running import Running, Worker
+from raygpu._devices.health import SLOWDOWN
 from raygpu.errors import Finding, listed
 from raygpu.spec import GpuSpec
 
 Blamed = dict[Worker, list[Finding]]
 
-_LEAST_RETEST_S = 8.0
+_KERNEL_S = 8.0
+_SAME_SIGN_S = 60.0
 _AWAY_S = 30.0  # a session that has not looked for this long may have been suspended, and its workers with it
 
 
@@ -28,12 +32,12 @@ class Recovery:
         self._spec, self._cluster, self._running, self._emit, self._now = spec, cluster, running, emit, now
         self.restarts = Restarts(spec.max_restarts)
         self.slowest_check_s = 0.0
-        """A card that has worked gets only a little longer than this to answer."""
+        """The kernel on a card that has worked gets only a little longer than this."""
         self.unplaced: dict[str, Finding] = {}
         """By code, the latest explanation from a process that holds no GPU, and so has no attempt."""
         self._incidents: dict[Launch, Incident] = {}
         self._causes: dict[Launch, Cause] = {}
-        self._known_signs: set[tuple[str | None, str]] = set()
+        self._signs_count_from: dict[tuple[str | None, str], float] = {}
         self._looked_at = now()
 
     # What befalls workers.
@@ -56,12 +60,26 @@ class Recovery:
         if workers and (incident := self._open(launch)) and not incident.has_ended_workers:
             incident.dead += [each for each in workers if len(workers) == 1 or each.check.role in roles]
 
+    def went_silent(self, launch: Launch, roles: Collection[str]) -> None:
+        """Ray has given up on these workers' answering, which may be sooner than the session would."""
+        workers = [each for each in self._running.of(launch) if each.outcome == "running"]
+        for worker in (each for each in workers if each.check.role in roles):
+            worker.heard_at = -math.inf
+        if workers and self._may_stall(launch):
+            self._stall(launch, workers, self._now())
+
     def saw_signs(self, worker: Worker, event: Signs) -> None:
-        worker.signs = [*worker.signs[-2:], event]
-        news = {(event.device.card.uuid, text) for text in event.texts} - self._known_signs
-        self._known_signs |= news
-        if news and worker.launch not in self._incidents and worker.launch not in self._causes:
-            self._incidents[worker.launch] = Incident(worker.launch, self._running.of(worker.launch), only_signs=True)
+        """Workers that share a card all see a sign, and some signs last or flicker. That calls for one kernel."""
+        worker.signs, now, launch = [*worker.signs[-2:], event], self._now(), worker.launch
+        news = [text for text in event.texts if now >= self._signs_count_from.get((event.device.card.uuid, text), 0)]
+        for text in news:
+            self._signs_count_from[event.device.card.uuid, text] = now + (
+                math.inf if text == SLOWDOWN else _SAME_SIGN_S
+            )
+        if news and launch in self._incidents:
+            self._incidents[launch].has_later_signs = self._incidents[launch].retest is not None
+        elif news and launch not in self._causes:
+            self._incidents[launch] = Incident(launch, self._running.of(launch), only_signs=True)
 
     def _open(self, launch: Launch) -> Incident | None:
         """None if the cause is known already. A kernel that ran before the failure says nothing about it."""
@@ -83,11 +101,13 @@ class Recovery:
         for launch, workers in groups.items():
             if launch.plan.key in waiting:
                 launch.work.reported_at = now
-            is_new = not (launch in self._incidents or launch in self._causes or launch.work.drew_stall_warning)
-            if is_new and stalls.have_stalled(workers, now):
+            if self._may_stall(launch) and stalls.have_stalled(workers, now):
                 self._stall(launch, workers, now)
         for incident in list(self._incidents.values()):
             self._try_cards(incident)
+
+    def _may_stall(self, launch: Launch) -> bool:
+        return not (launch in self._incidents or launch in self._causes or launch.work.drew_stall_warning)
 
     def _stall(self, launch: Launch, workers: Sequence[Worker], now: float) -> None:
         silent = [each for each in workers if stalls.is_silent(each, now)]
@@ -114,16 +134,19 @@ class Recovery:
     def _try_cards(self, incident: Incident) -> None:
         checks = [each.check for each in incident.workers]
         if incident.retest is None and self._spec.check != "off":
-            settings = CheckSettings(
-                timeout_s=min(self._spec.check_timeout_s, _LEAST_RETEST_S + round(self.slowest_check_s))
-            )
-            incident.retest = self._cluster.retest(checks, settings, spare_full_cards=incident.only_signs)
+            limit_s = self._spec.check_timeout_s
+            settings = CheckSettings(timeout_s=limit_s, kernel_timeout_s=min(limit_s, _KERNEL_S + self.slowest_check_s))
+            incident.retest = self._cluster.retest(checks, settings, spare_full_cards=not incident.has_ended_workers)
         if (faults := incident.retest.faults() if incident.retest else []) is None:
             return
-        is_busy = any(fault.finding.code == "device-busy" for _, fault in faults)
-        if is_busy and incident.is_awaited and not (incident.has_ended_workers or incident.launch.is_in_driver):
-            self._end(incident.workers)  # an exclusive card takes no second process
+        # A card that is exclusive or full takes no second process, so the failed workers have to make way.
+        is_taken = any(fault.finding.code in ("device-busy", "low-memory") for _, fault in faults)
+        may_end = incident.is_awaited and incident.phase == "run" and not incident.launch.is_in_driver
+        if is_taken and may_end and not incident.has_ended_workers:
+            self._end(incident.workers)
             incident.has_ended_workers, incident.retest = True, None
+        elif incident.only_signs and incident.has_later_signs and not faults:
+            incident.has_later_signs, incident.retest = False, None
         else:
             del self._incidents[incident.launch]
             self._settle(incident, incident.bad_cards(faults))
@@ -172,7 +195,8 @@ class Recovery:
                 self._end(workers)
         news = [finding for worker in blamed for finding in blamed[worker] if self._running.note(worker, finding)]
         if news:
-            self._emit(Warned(tuple(news), "Its results and checkpoints may be wrong." if taints else ""))
+            is_wrong = taints or any(COMPUTES_WRONGLY in each.found for each in news)
+            self._emit(Warned(tuple(news), "Its results and checkpoints may be wrong." if is_wrong else ""))
 
     def _explain(self, worker: Worker, finding: Finding, topic: str = "") -> None:
         """In a sweep, each trial has it in the report, and only the first draws the warning."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from raygpu._core.running import Worker
@@ -11,7 +12,7 @@ from raygpu.errors import Finding
 Stack = tuple[str, ...]
 
 _LEAST_SLACK_S = 3.0  # for a sample that is on its way
-_IN_A_COLLECTIVE = re.compile(r"torch/(distributed/|nn/parallel/distributed|autograd/)")
+_IN_A_COLLECTIVE = re.compile(r"torch/(distributed/|nn/parallel/distributed)")
 _IN_RAYS_BARRIER = re.compile(r"ray/train/.*( in report$|collective)")
 
 
@@ -32,12 +33,20 @@ def have_stalled(workers: Sequence[Worker], now: float) -> bool:
 
 
 def suspects(stacks: Mapping[Worker, Stack]) -> list[Worker]:
-    """Those that are not just waiting for the others. Where all seem to be, it cannot be known."""
+    """Those that are not just waiting for the others. Where nothing tells them apart, that is all of them.
 
-    def waits(stack: Stack) -> bool:
-        return bool(stack and _IN_A_COLLECTIVE.search(stack[-1])) or any(map(_IN_RAYS_BARRIER.search, stack))
-
-    return [worker for worker, stack in stacks.items() if not waits(stack)] or list(stacks)
+    NCCL's calls return at once, so a rank may wait on any line of the user's. But it keeps its card busy meanwhile.
+    """
+    left = [each for each, stack in stacks.items() if not any(map(_IN_RAYS_BARRIER.search, stack))] or list(stacks)
+    lines = Counter(stacks[each][-1:] for each in left)
+    for is_suspect in (
+        lambda each: not (stacks[each] and _IN_A_COLLECTIVE.search(stacks[each][-1])),
+        lambda each: not (each.sample and each.sample.is_busy),
+        lambda each: 2 * lines[stacks[each][-1:]] <= lines.total(),
+        lambda each: not (stacks[each] and "torch/autograd/" in stacks[each][-1]),  # DDP's reduction is in there
+    ):
+        left = list(filter(is_suspect, left)) or left
+    return left
 
 
 def finding(worker: Worker, stack: Stack, *, was_ended: bool) -> Finding:

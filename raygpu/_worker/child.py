@@ -6,6 +6,7 @@ A child is forked where that is safe, which saves it seconds of importing torch,
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import pickle
 import re
@@ -162,7 +163,8 @@ def _serve(settings: CheckSettings, descriptor: int) -> None:
     try:
         build = probe.build()
         answer(Result(build))
-        failures = probe.probe([0], settings, lambda: _alarm(settings.timeout_s), accept)
+        for_kernel = functools.partial(_alarm, settings.kernel_timeout_s) if settings.kernel_timeout_s else None
+        failures = probe.probe([0], settings, lambda: _alarm(settings.timeout_s), accept, for_kernel)
         answer(Result(build, next(iter(failures), None), uuids[0]))
         status = 0
     finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from raygpu._core.checks import COMPUTES_WRONGLY
 from raygpu._core.events import Check, Failed
 from raygpu._core.plan import CheckSettings, Plan
 from raygpu._devices import nvml
@@ -16,11 +17,11 @@ def try_cards(plan: Plan, check: Check) -> Failed | None:
     if plan.mode == "off":
         return None
     if plan.mode == "subprocess" and context.machine and not probe.is_started():
-        settings = CheckSettings(timeout_s=min(plan.settings.timeout_s, _PATIENCE_S + (check.check_s or 0)))
+        settings = CheckSettings(timeout_s=plan.settings.timeout_s, kernel_timeout_s=_PATIENCE_S)
         faults = CudaCheck(context.machine, list(check.devices), settings).in_children()
         texts = [each.finding.found for each in faults if each.finding.code in ("device-fault", "check-timeout")]
         return (
-            Failed(check.attempt, "end", texts[0], None, True, computed_wrongly="wrongly" in texts[0])
+            Failed(check.attempt, "end", texts[0], None, True, computed_wrongly=COMPUTES_WRONGLY in texts[0])
             if texts
             else None
         )

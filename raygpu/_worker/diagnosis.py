@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from raygpu._core.checks import crashed, hung
+from raygpu._core.checks import COMPUTES_WRONGLY, crashed, hung
 from raygpu._core.plan import CheckSettings
 from raygpu._devices.machine import Machine
 from raygpu._devices.mask import MASK
@@ -256,7 +256,7 @@ _STAGES: dict[str, _Rule] = {
         f"do not set {MASK} or CUDA_DEVICE_ORDER in worker code, or in modules that it imports.",
     ),
     "memory": lambda e: low_memory(e.card, e.failure.free, e.settings),
-    "result": lambda e: Finding("device-fault", f"it computes wrongly: {e.failure.text}.", REPORT_CARD),
+    "result": lambda e: Finding("device-fault", f"{COMPUTES_WRONGLY}: {e.failure.text}.", REPORT_CARD),
     "hang": lambda e: hung(e.settings.timeout_s),
     "crash": lambda e: crashed(e.failure.text),
 }

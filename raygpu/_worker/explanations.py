@@ -89,7 +89,7 @@ def _mixed(case: _Case) -> Finding:
 def _kernel(case: _Case) -> Finding:
     cause = "An index or a class label is probably out of range" if "assert" in case.text else "A kernel has a bug"
     fix = "run once with CUDA_LAUNCH_BLOCKING=1 exported, or on the CPU: the traceback may show a later line."
-    return Finding("kernel-error", f"a fresh process could use the card, so the code is the cause. {cause}.", fix)
+    return Finding("kernel-error", f"no fault of the card was found. {cause}.", fix)
 
 
 def _forked(case: _Case) -> Finding:
@@ -134,7 +134,7 @@ _TABLE = [
     _Row(LAUNCHER_ERROR, _launcher),
     _Row(
         r"collective operation timeout|(NCCL|DistBackendError).{0,300}(?i:timed? ?out)",
-        lambda case: Finding("nccl-timeout", "the cards work, so a rank did not come to it in time.", TIMEOUT_FIX),
+        lambda case: Finding("nccl-timeout", "no fault of a card was found, so a rank was late.", TIMEOUT_FIX),
         suspects_card=True,
     ),
     _Row(r"CUDA|cuda[A-Z]|CUBLAS|(?i:cudnn|nccl)|HIP error|^(Accelerator|DistBackend)Error", suspects_card=True),

@@ -8,24 +8,35 @@ from dataclasses import replace
 
 import psutil
 
-from raygpu._core.events import Check, Fault
+from raygpu._core.events import Check, Fault, fault_at
 from raygpu._core.plan import CheckSettings
-from raygpu._devices import idle, nvml
-from raygpu._worker import numbering, probe, stack
+from raygpu._devices import nvml
+from raygpu._devices.machine import Machine
+from raygpu._devices.sizes import CONTEXT_ALLOWANCE
+from raygpu._worker import diagnosis, numbering, probe, stack
 from raygpu._worker.cuda_check import CudaCheck
+from raygpu.errors import RayGpuError
 
 TRIES = 3
 _BY_CHANCE = ("no-device", "cuda-error")  # on some machines a start of CUDA fails now and then
-_EXIT_S = 5.0
+_EXIT_S = _NVML_S = 5.0
+_ROOM = 2 * CONTEXT_ALLOWANCE
 _CLOCK_SLACK_S = 5.0  # a process's start is known only roughly
 
 
 def try_cards(workers: Sequence[Check], settings: CheckSettings, spare_full_cards: bool) -> list[Fault]:
-    """One more context could make a healthy job on a full card run out of memory, hence `spare_full_cards`."""
-    machine, faults = numbering.this_node(), list[Fault]()
+    """One more context could make a job on a full card run out of memory. A card that is spared gets `low-memory`."""
+    try:
+        machine = numbering.this_node(_NVML_S)
+    except RayGpuError:  # NVML hangs, and the kernel has to decide without it
+        machine = Machine(workers[0].node, nvml.Inventory("unknown"))
     by_id = {device.ray_id: device for each in workers for device in each.devices}
-    devices = [replace(each, ordinal=n, card=nvml.refreshed(each.card)) for n, each in enumerate(by_id.values())]
-    devices = [each for each in devices if not (spare_full_cards and idle.is_nearly_full(each.card))]
+    devices = [
+        replace(each, ordinal=n, card=nvml.refreshed(each.card, _NVML_S)) for n, each in enumerate(by_id.values())
+    ]
+    full = [each for each in devices if spare_full_cards and each.card.free is not None and each.card.free < _ROOM]
+    faults = [fault_at(diagnosis.low_memory(each.card, None, settings), machine.host, [each]) for each in full]
+    devices = [each for each in devices if each not in full]
     probe.build()  # with torch loaded, each child is a fork, and starts at once
     for left in reversed(range(TRIES)):
         entries = [each.card.uuid if each.card.uuid and not each.card.mig else each.ray_id for each in devices]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -22,6 +24,21 @@ Tell = Callable[[WorkerEvent], None]
 _FIRST_S, _HEALTH_S, _PROGRESS_S = 0.2, 2.0, 1.0
 
 
+@functools.cache
+def _monitors() -> set[Monitor]:
+    """Those that hear of an error that ends a thread. IMPALA and APPO learn in threads of their own."""
+    monitors, earlier, pid = set[Monitor](), threading.excepthook, os.getpid()
+
+    def excepthook(details: threading.ExceptHookArgs) -> None:
+        if isinstance(details.exc_value, Exception) and os.getpid() == pid:  # a fork cannot talk to Ray
+            for each in list(monitors):
+                each.raised(details.exc_value)
+        earlier(details)
+
+    threading.excepthook = excepthook
+    return monitors
+
+
 class Monitor:
     """It has two threads, so that a call to NVML that hangs does not make the worker look stalled."""
 
@@ -34,11 +51,14 @@ class Monitor:
         self._stopped = threading.Event()
         self._has_asked = self._told_usage = self._told_strays = False
         self.suspects_card = False
+        self.has_raised = False
+        """Whether the latest call of the user's code did."""
 
     def start(self) -> None:
         if self._check.devices:
             if self._plan.watch_use:
                 self._meter.look()
+            _monitors().add(self)
             threading.Thread(target=self._watch_progress, name="raygpu-progress", daemon=True).start()
 
     def _watch_progress(self) -> None:
@@ -52,7 +72,7 @@ class Monitor:
                 is_new_stall = is_working and 0 <= quiet_s - self._plan.stall_s < _PROGRESS_S
                 if is_new_stall or time.monotonic() - sent_at >= self._plan.sample_s:
                     where = stack.text(self.progress.thread) if quiet_s > self._plan.stall_s / 2 else ()
-                    self._tell(Sample(self._check.attempt, quiet_s, is_working, where))
+                    self._tell(Sample(self._check.attempt, quiet_s, is_working, where, self.progress.is_busy))
                     sent_at = time.monotonic()
 
     def _watch_cards(self) -> None:
@@ -113,7 +133,8 @@ class Monitor:
         try:
             with contextlib.suppress(Exception):
                 if self._check.devices:
-                    usage = self.usage(outcome, conclusive=conclusive)  # first, as the kernel would count as use
+                    # This comes first, as the kernel would count as use.
+                    usage = self.usage("failed" if self.has_raised else outcome, conclusive=conclusive)
                     if tries_card and not self.suspects_card and (failed := closing.try_cards(self._plan, self._check)):
                         self._report(failed, tell or self._tell)
                     (tell or self._tell)(usage)
@@ -122,6 +143,7 @@ class Monitor:
 
     def stop(self) -> None:
         self._stopped.set()
+        _monitors().discard(self)
 
     def _report(self, failed: Failed, tell: Tell) -> None:
         self.suspects_card |= failed.suspects_card
@@ -152,5 +174,6 @@ class Call:
         if self._monitor:
             self._monitor.progress.calls -= self._can_stall
             self._monitor.progress.made()
+            self._monitor.has_raised = isinstance(error, Exception)
             if isinstance(error, Exception) and self._in_this_thread:
                 self._monitor.raised(error)

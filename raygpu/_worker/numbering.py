@@ -14,10 +14,10 @@ Uuids = Mapping[str, str | None]
 """By Ray's id."""
 
 
-def this_node() -> Machine:
+def this_node(timeout_s: float | None = None) -> Machine:
     """A worker's machine, with its raylet's mask."""
     entries = private.raylet_entries()
-    return as_the_job_knows(Machine.here(None if entries is None else ",".join(entries)))
+    return as_the_job_knows(Machine.here(None if entries is None else ",".join(entries), timeout_s))
 
 
 def as_the_job_knows(machine: Machine) -> Machine:

@@ -16,6 +16,7 @@ from raygpu._worker import torch_private
 _POLL_S = 0.5
 _ELEMENTS = 1024
 
+Guard = Callable[[], contextlib.AbstractContextManager[None]]
 Stage = Literal["build", "init", "identity", "memory", "kernel", "result", "hang", "crash"]
 
 
@@ -69,8 +70,9 @@ def allocator(ordinal: int, name: str) -> dict[str, int]:
 def probe(
     ordinals: Sequence[int],
     settings: CheckSettings,
-    guard: Callable[[], contextlib.AbstractContextManager[None]],
+    guard: Guard,
     accept: Callable[[int, str | None], bool] = lambda ordinal, uuid: True,
+    kernel_guard: Guard | None = None,
 ) -> list[Failure]:
     """Start CUDA and compute on each card. Every call that may hang is made inside `guard()`.
 
@@ -95,11 +97,13 @@ def probe(
                 return [Failure("init", f"invalid device ordinal {ordinal}: CUDA sees {count} cards", ordinal)]
             if not accept(ordinal, uuid := uuids[ordinal] and f"GPU-{uuids[ordinal]}"):
                 return [Failure("identity", uuid or "", ordinal)]
-        return [failure for ordinal in ordinals if (failure := _try_card(ordinal, settings, deadline, guard))]
+        return [
+            failure for ordinal in ordinals if (failure := _try_card(ordinal, settings, deadline, guard, kernel_guard))
+        ]
 
 
 def _try_card(
-    ordinal: int, settings: CheckSettings, deadline: float, guard: Callable[[], contextlib.AbstractContextManager[None]]
+    ordinal: int, settings: CheckSettings, deadline: float, guard: Guard, kernel_guard: Guard | None
 ) -> Failure | None:
     import torch
 
@@ -113,7 +117,10 @@ def _try_card(
             if total < settings.memory or time.monotonic() >= deadline:
                 return Failure("memory", ordinal=ordinal, free=free)
             time.sleep(_POLL_S)
-        with guard(), torch.cuda.device(ordinal):
+        if kernel_guard:
+            with guard():
+                torch.cuda.synchronize(ordinal)  # which makes the context
+        with (kernel_guard or guard)(), torch.cuda.device(ordinal):
             untouched = not allocator(ordinal, "allocated_bytes").get("peak")
             wrong = wrong_result(ordinal)
             torch.cuda.empty_cache()

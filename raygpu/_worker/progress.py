@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from itertools import takewhile
 from types import FrameType
 
 from raygpu._worker import stack
@@ -32,9 +31,13 @@ class Progress:
     def made(self) -> None:
         self._made_at = time.monotonic()
 
+    @property
+    def is_busy(self) -> bool:
+        return time.monotonic() - self.busy_at < _RECENT_S
+
     def quiet_s(self) -> float:
         now, counts = time.monotonic(), (self._reports(), self._meter.allocations())
-        is_in_doubt = self.calls and now - self._made_at > self._stall_s / 2 and now - self.busy_at < _RECENT_S
+        is_in_doubt = self.calls and now - self._made_at > self._stall_s / 2 and self.is_busy
         if counts != self._counts or (is_in_doubt and self._keeps_card_busy()):
             self._counts, self._made_at = counts, now
         return max(now - self._made_at, 0)
@@ -42,7 +45,7 @@ class Progress:
     def _keeps_card_busy(self) -> bool:
         """CUDA graphs, in-place kernels, other libraries and child processes all work without torch's allocator."""
         packages = {_package(frame) for frame, _ in stack.frames(self.thread)}
-        if not packages.isdisjoint(GPU_LIBRARIES) or self._meter.had_helper():
+        if not packages.isdisjoint(GPU_LIBRARIES) or self._meter.child_holds_card():
             return True
         # A thread that waits for the GIL stops at each call that releases it. So a short, close look sees it move.
         first, deadline = self._position(), time.monotonic() + _LOOK_S
@@ -51,10 +54,14 @@ class Progress:
                 return True
         return False
 
-    def _position(self) -> list[tuple[object, int]]:
-        """Without what happens inside torch, which may poll while it waits."""
-        frames = (frame for frame, _ in stack.frames(self.thread))
-        return [(frame.f_code, frame.f_lasti) for frame in takewhile(_is_outside_torch, frames)]
+    def _position(self) -> list[object]:
+        """A call into torch counts as a whole, as torch may poll while it waits."""
+        position: list[object] = []
+        for frame, _ in stack.frames(self.thread):
+            if not _is_outside_torch(frame):
+                return [*position, frame]
+            position += frame.f_code, frame.f_lasti
+        return position
 
 
 def _package(frame: FrameType) -> str:

@@ -90,11 +90,18 @@ class Meter:
     def read(self) -> tuple[Use, ...]:
         """It waits for NVML only briefly, as the worker's own thread calls this."""
         is_blind = not self._by_torch() and nvml.within(_NVML_S, self.look) is None
-        elsewhere = not self._by_torch() and (is_blind or self.had_helper())
+        elsewhere = not self._by_torch() and (is_blind or self._had_helper())
         has_library = any(name in sys.modules for name in GPU_LIBRARIES)
         return tuple(each.use(elsewhere=elsewhere, has_library=has_library) for each in self._cards)
 
-    def had_helper(self) -> bool:
+    def child_holds_card(self) -> bool:
+        """Or may hold one. A child that only logs or loads data does not."""
+        holders = {holder.pid for each in self._cards for holder in nvml.refreshed(each.device.card, _NVML_S).holders}
+        if ours := set(filter(_is_ours, holders)):
+            return ours != {os.getpid()}
+        return len(holders) != probe.is_started() and self._had_helper()  # NVML shows the host's pids, or none
+
+    def _had_helper(self) -> bool:
         """Whether a child may have done the work, or be about to."""
         forked = len(_forks) > self._forks
         if _runs_a_program(self._pids) or (forked and not probe.is_started()):

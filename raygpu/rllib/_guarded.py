@@ -101,6 +101,12 @@ def _verified_after(algorithm: Any) -> Iterator[None]:
         verify(algorithm, algorithm._raygpu_roles.devices)
 
 
+def _mend_runners(algorithm: Any) -> None:
+    for group, _ in runner_groups(algorithm):
+        if getattr(group, "on_gpu", False):
+            algorithm.restore_env_runners(group)
+
+
 def _restart_learners(algorithm: Any) -> str:
     text = restart_learners(algorithm)
     verify(algorithm, algorithm._raygpu_roles.devices)
@@ -112,7 +118,7 @@ def guarded(base: Any, builder: Builder) -> Any:
     start, pose, policy_config = shipped(builder), shipped(posing_as), shipped(_policy_config)
     look, looking, collect = shipped(verify), shipped(_verified_after), shipped(collect_usage)
 
-    new_learners = shipped(_restart_learners)
+    new_learners, mend = shipped(_restart_learners), shipped(_mend_runners)
 
     class Guarded(base):  # type: ignore[misc]
         _raygpu_base = base
@@ -138,6 +144,7 @@ def guarded(base: Any, builder: Builder) -> Any:
                 except Exception as error:
                     if not roles.repeats(error, restart):
                         raise
+                    mend(self)
                     return self.train()
                 roles.trained()
             return result

@@ -32,7 +32,7 @@ from raygpu._worker import check as worker
 from raygpu._worker.cuda_check import CudaCheck
 from raygpu._worker.monitor import Monitor
 from raygpu._worker.usage import EARLY_REPORTS
-from raygpu.errors import Outcome, error_for, fault
+from raygpu.errors import Outcome, RayGpuError, error_for, fault
 from raygpu.rllib._config import RoleResources
 
 _ROLE = "local learner"
@@ -61,19 +61,17 @@ class LocalLearner:
         if self.monitor and self._iterations == EARLY_REPORTS:
             self._session.accept(self.monitor.usage())
             self._session.raise_error()
-        if self.monitor and self._session.recovery.has_cause(self._started):
-            self.raise_fault(None)
+        if fault := self.fault():
+            raise fault
 
-    def raise_fault(self, error: Exception | None) -> None:
-        """After a call has failed, or NVML has led to a bad card. CUDA cannot start anew here, so nothing restarts."""
-        if self.monitor and (
-            error is None
-            or self._session.recovery.has_failure(self._started)
-            or self._session.recovery.has_cause(self._started)
-        ):
+    def fault(self) -> RayGpuError | None:
+        """Waits for the verdict on a failure. CUDA cannot start anew in this process, so nothing restarts."""
+        if self.monitor is None:
+            return None
+        if self._session.recovery.has_failure(self._started):
             self._session.await_cause(self._started)
-            if cause := self._session.recovery.take_cause(self._started):
-                raise error_for(cause.findings, _NO_RESTART) from error
+        cause = self._session.recovery.take_cause(self._started)
+        return error_for(cause.findings, _NO_RESTART) if cause else None
 
     def _finish(self) -> None:
         assert self.monitor

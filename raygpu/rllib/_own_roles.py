@@ -104,7 +104,9 @@ class OwnRoles(Roles):
             if learners and self._must_restart(learners):
                 self._session.say(restart_learners())
                 return True
-            for launch in self._started if error else ():  # env runners are replaced when the iteration begins
+            if not isinstance(error, ray.exceptions.RayError):  # as it is where RLlib does not restart env runners
+                return False
+            for launch in self._started:
                 self._session.await_cause(launch)
             return any(map(self._session.recovery.has_cause, self._started))
 
@@ -160,22 +162,25 @@ class OwnRoles(Roles):
             with calling(self._passed), Listener(self._listen, at_end=False), Call(monitor):
                 yield
         except BaseException as error:
-            if isinstance(error, Exception) and self._run.is_live:
-                self._explain(error)
+            fault = self._explain(error) if isinstance(error, Exception) and self._run.is_live else None
             # A copy, since the traceback would keep a dropped algorithm alive, and with it its cards.
             is_plain = isinstance(error, RayGpuError | KeyboardInterrupt | SystemExit)
-            self._run.last_error = copy.copy(error) if is_plain else RuntimeError()
+            self._run.last_error = copy.copy(fault or error) if fault or is_plain else RuntimeError()
+            if fault:
+                raise fault from error
             raise
         self._run.last_error = None
 
-    def _explain(self, error: Exception) -> None:
-        """RLlib hides an env runner's error behind one of its own, so the cause goes into a note on that."""
+    def _explain(self, error: Exception) -> RayGpuError | None:
+        """Returns the fault, if the local learner's card was the cause."""
         with self._lock:
             self._session.read()
-            if self._local:
-                self._local.raise_fault(error)
+            if self._local and (fault := self._local.fault()):
+                return fault
+        # RLlib hides an env runner's error behind one of its own, so the cause goes into a note on that.
         if (hidden := self._session.recovery.unplaced.get("hidden-gpu")) and not isinstance(error, RayGpuError):
             vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), describe([hidden])]
+        return None
 
     def close(self) -> None:
         self._run.close()

@@ -142,8 +142,12 @@ class Guard(
                 if status.error is not None and rank not in self._errors:
                     self._errors[rank] = status.error
                     for launch in self._launches if isinstance(status.error, _DEATHS) else ():
+                        if isinstance(status.error, WorkerHealthCheckTimeoutError):
+                            session.recovery.went_silent(launch, [_role(rank, len(statuses))])
                         session.recovery.died(launch, [_role(rank, len(statuses))])
-            if not (self._errors or worker_group_status.finished):
+            if not (
+                self._errors or worker_group_status.finished or any(map(session.recovery.has_cause, self._launches))
+            ):
                 return
             if any(session.recovery.is_pending(launch, is_awaited=True) for launch in self._launches):
                 for status in statuses.values():
@@ -160,6 +164,7 @@ class Guard(
                 statuses[0].error = verdict.error or statuses[0].error
 
     def before_worker_group_shutdown(self, worker_group: Any) -> None:
+        self._errors.clear()
         # A rank that is still running may be waiting in NCCL, where a kernel would wait too.
         futures = worker_group.execute_async(work.finish, conclusive=False, tries_card=False)
         ray.wait(futures, num_returns=len(futures), timeout=_USAGE_WAIT_S)

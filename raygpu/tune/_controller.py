@@ -30,6 +30,7 @@ from raygpu.tune._trial import FRESH_PROCESS, checked
 
 _READ_S = 0.5
 _ANSWER_S = 5.0
+_END_CHECK_S = 20  # on top of Tune's own patience with the last trials' clean-up
 
 
 class _ClassCache:
@@ -195,9 +196,12 @@ class Controller(TuneController):
 
     def _actor_going(self, tracked: Any, group: Any, *, died: bool) -> None:
         trial = self._actor_to_trial.get(tracked)
-        if trial and trial.status == Trial.PENDING and not self._passes(tracked):
+        launch = self._launches[tracked]
+        # A cached actor may have been ended for a fault of its last trial's, which must not cost the next one anything.
+        was_ended = trial in self._resetting_trials and self._session.recovery.has_cause(launch)
+        if trial and trial.status == Trial.PENDING and (was_ended or not self._passes(tracked)):
             self._died_in_check.add(tracked)
-        launch = self._launches.pop(tracked)
+        del self._launches[tracked]
         launch.group = group
         if died and trial and tracked not in self._died_in_check:
             self._died(trial, launch)
@@ -312,4 +316,6 @@ class Controller(TuneController):
 
     def cleanup(self) -> None:
         self._run.interrupted = not self.is_finished()
+        if not self._run.interrupted:
+            self._actor_force_cleanup_timeout += _END_CHECK_S
         super().cleanup()

@@ -35,7 +35,7 @@ HOOKS = (
 CONTROLLER_ATTRIBUTES = (
     "_actor_manager _class_cache _actor_to_trial _trial_to_actor _resetting_trials _staged_trials "
     "_placeholder_resolvers _search_alg _callbacks _pending_trials_list _resources_to_pending_trials "
-    "_iteration _trials _cached_trial_decisions"
+    "_iteration _trials _cached_trial_decisions _actor_force_cleanup_timeout"
 ).split()
 MANAGER_ATTRIBUTES = ("_pending_actors_to_attrs", "_live_actors_to_ray_actors_resources", "_resource_manager")
 TRIAL_ATTRIBUTES = ("_default_placement_group_factory", "_setup_default_resource")

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import ray
 from ray.exceptions import RayTaskError
 from ray.tune.experiment import Trial
 from ray.tune.utils import flatten_dict
@@ -67,6 +68,8 @@ class RestartingController(Controller):
         """Its group is kept meanwhile, so that no other trial gets a card that is in doubt."""
         self._session.read()
         self._session.recovery.died(launch)
+        if trial in self._resetting_trials:
+            self._assign(launch, trial)
         self._held[trial] = _Held(launch, Trial.RUNNING, has_died=True)
 
     def _failed(self, trial: Trial, exception: Exception) -> None:
@@ -74,6 +77,8 @@ class RestartingController(Controller):
         if trial not in self._held and trial in self._trial_to_actor:
             self._session.read()
             self._held[trial] = _Held(self._launch_of(trial), trial.status)
+            if trial in self._resetting_trials:
+                self._assign(self._launch_of(trial), trial)
         if trial in self._held:
             self._held[trial].go_on = lambda: ray_method(trial, exception)
         else:
@@ -85,6 +90,11 @@ class RestartingController(Controller):
 
     def _watch(self) -> None:
         super()._watch()
+        for tracked, trial in self._actor_to_trial.items():  # Ray may never tell, if only an env runner was ended
+            launch = self._launches[tracked]
+            if trial.status == Trial.RUNNING and trial not in self._held and self._session.recovery.has_cause(launch):
+                ray.kill(self._actor_manager.actor_and_group(tracked)[0])
+                self._held[trial] = _Held(launch, trial.status)
         for trial in list(self._held):
             self._settle(trial)
 
