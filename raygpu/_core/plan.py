@@ -85,3 +85,7 @@ class Launch:
     is_in_driver: bool = False
     """Its worker is the user's own process, which is never ended."""
     work: Work = field(default_factory=Work)
+
+    def label(self, role: str) -> str:
+        """What one of its workers is called."""
+        return ", ".join(filter(None, [self.name, role]))

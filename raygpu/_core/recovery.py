@@ -50,7 +50,7 @@ class Recovery:
         elif event.finding and worker:
             self._explain(worker, worker.about(event.finding, event.phase))
         elif event.finding:
-            name = ", ".join(filter(None, [launch.name, event.role]))
+            name = launch.label(event.role)
             finding = self.unplaced[event.finding.code] = replace(event.finding, worker=name, phase=event.phase)
             self._running.once(finding.code, Warned((finding,)))
 
@@ -188,7 +188,8 @@ class Recovery:
         taints = any(each.computed_wrongly for each in incident.failures.values())
         for launch in dict.fromkeys(worker.launch for worker in blamed):
             own = [finding for worker in blamed if worker.launch is launch for finding in blamed[worker]]
-            self._causes.setdefault(launch, Cause(own, taints and launch is incident.launch))
+            if self._running.of(launch):  # or else it has been released, and nobody will ask
+                self._causes.setdefault(launch, Cause(own, taints and launch is incident.launch))
             # One that has told of its end is left for Ray to stop, which lets it clean up.
             workers = [each for each in self._running.of(launch) if not each.has_told_end]
             if workers and not launch.is_in_driver and not (launch is incident.launch and incident.has_ended_workers):

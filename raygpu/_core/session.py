@@ -13,31 +13,20 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from raygpu._core.capacity import Request, one_card
-from raygpu._core.checks import Checks
 from raygpu._core.events import (
     FROM_SESSION,
-    FROM_WORKERS,
     Check,
     Emit,
-    Failed,
-    InnerTrainer,
     Judged,
     Mailbox,
-    OfAttempt,
     Said,
-    Sample,
-    Signs,
-    Usage,
-    VariableSet,
     Warned,
-    WorkerEvent,
 )
+from raygpu._core.inbox import Inbox
 from raygpu._core.plan import STALL_WARNING_S, CheckSettings, Launch, Plan
 from raygpu._core.policy import Decision, Policy, exonerated
 from raygpu._core.ports import Clock, Cluster
-from raygpu._core.recovery import Recovery
 from raygpu._core.restarts import Verdict
-from raygpu._core.running import Running, Worker
 from raygpu._core.waiting import Waiting
 from raygpu.errors import Finding, RayGpuError, Scope, error_for, listed
 from raygpu.spec import GpuSpec
@@ -57,20 +46,16 @@ class Session:
         self.spec, self.cluster, self._mailbox, self._emit = spec, cluster, mailbox, emit
         self._clock = clock or Clock()
         self._policy = Policy(spec.max_retries, exhaustive=spec.fallback == "cpu")
-        self._checks = Checks(spec.check_timeout_s, self._clock.time)
         self.waiting = Waiting(spec.wait_timeout_s, cluster, emit, self._clock)
-        self.running = Running(spec.if_unused, emit, self._clock.time)
-        self.recovery = Recovery(spec, cluster, self.running, emit, self._clock.time)
+        self._inbox = inbox = Inbox(spec, cluster, mailbox, emit, self._clock, self.defer)
+        self._checks, self.running, self.recovery = inbox.checks, inbox.running, inbox.recovery
+        self.read, self.accept, self.post = inbox.read, inbox.accept, inbox.post
         self.on_cpu = False
         """Whether the run has fallen back."""
         self.error: RayGpuError | None = None
         """What is about to end the run, and was found where it could not be raised."""
         self.how_to_resume = _NOT_STARTED
         """An error's last line, once a worker has started."""
-        self._launches: dict[str, Launch] = {}
-        self._inner_trainers: dict[str, Request] = {}
-        self._may_deadlock = False
-        self._losses = mailbox.losses
         self._has_started = False
 
     # What a unit gets.
@@ -163,8 +148,8 @@ class Session:
             key=key,
             stall_s=spec.stall_timeout_s or STALL_WARNING_S,
         )
-        self._launches[key] = Launch(replace(usual, **plan), request, unit, group=group, placed_as=place)
-        return self._launches[key]
+        self._inbox.launches[key] = Launch(replace(usual, **plan), request, unit, group=group, placed_as=place)
+        return self._inbox.launches[key]
 
     def start(
         self, launch: Launch, start: Callable[[Launch], Sequence[Check] | None], *, in_group: bool = True
@@ -201,7 +186,7 @@ class Session:
         """Whether a worker that is up had better be asked for its verdict."""
         if not self.has_news(launch):
             self.read()
-        return bool(self._losses or (launch.plan.gpus and not self._checks.has_verdict(launch.plan.key)))
+        return bool(self._inbox.losses or (launch.plan.gpus and not self._checks.has_verdict(launch.plan.key)))
 
     def has_news(self, launch: Launch) -> bool:
         """Whether a worker has been checked again, as happens when Ray restarts it."""
@@ -221,13 +206,15 @@ class Session:
         for each in verdicts:
             self.accept(each)
         self.raise_error()
-        checks = exonerated([self._named(each) for each in self._checks.take(launch.plan.key, ended=ended)])
+        checks = exonerated(
+            [_named(each, launch.label(each.role)) for each in self._checks.take(launch.plan.key, ended=ended)]
+        )
         if not checks:
             return True
         findings = list(dict.fromkeys(fault.finding for check in checks for fault in check.faults))
         retries, restarts = self._policy.retries(launch.unit), self.recovery.restarts.counts[launch.unit]
         for check in checks:
-            self._emit(Judged(check, self._label(check), retries, not findings, restarts))
+            self._emit(Judged(check, launch.label(check.role), retries, not findings, restarts))
             self.running.saw_cards(check.node_id, check.node, [each.card for each in check.devices])
         decision = self._policy.judge(launch.unit, checks, functools.partial(self.cluster.fits_without, launch.request))
         if decision is None:
@@ -298,9 +285,7 @@ class Session:
         self.await_cause(launch)
         return self.verdict(launch) or Verdict()
 
-    def post(self, event: WorkerEvent) -> None:
-        """For a worker in the session's own process, from any of its threads."""
-        self._mailbox.post(FROM_WORKERS, event)
+    # The end.
 
     def release(self, launch: Launch, *, keep_group: bool = False) -> None:
         """Its workers are over. Their group is removed, which ends them, unless it may be kept for the next trial."""
@@ -309,12 +294,7 @@ class Session:
 
     def discard(self, launch: Launch, *, keep_group: bool = False) -> None:
         """The same, for a launch that has no news to wait for."""
-        key = launch.plan.key
-        self.running.remove(launch)
-        self.recovery.take_cause(launch)
-        self._checks.take(key, ended=True)
-        self._launches.pop(key, None)
-        self._may_deadlock |= self._inner_trainers.pop(key, None) is not None
+        self._inbox.forget(launch)
         if launch.group is not None:
             self.cluster.placer.give_back(launch.group, rest_s=launch.pause_s if keep_group else 0, reuse=keep_group)
 
@@ -326,7 +306,7 @@ class Session:
     def close(self, *, keep_groups: bool = False) -> None:
         """`keep_groups` leaves those that are in use for Ray to remove."""
         try:
-            if self._launches:
+            if self._inbox.launches:
                 self.read()
             while self.recovery.doubts_a_result:
                 self._clock.sleep(_POLL_S)
@@ -334,72 +314,12 @@ class Session:
         finally:
             self.cluster.placer.close(keep_lent=keep_groups)
 
-    # Events.
 
-    def read(self) -> None:
-        """Take in what the workers have posted. An error that this brings is kept in `error`."""
-        events = self._mailbox.drain(FROM_WORKERS)
-        if has_lost := self._losses != self._mailbox.losses:
-            self._losses = self._mailbox.losses
-            self._checks.forget_unfinished()
-            self._inner_trainers.clear()
-        for arrived, event in events:
-            self.accept(event, arrived)
-        self.recovery.poll(lost_samples=has_lost, waiting=self._inner_trainers)
-        waiting = [(self._launches[key].group, request) for key, request in self._inner_trainers.items()]
-        if self._may_deadlock and waiting and all(group is not None for group, _ in waiting):
-            self._may_deadlock = False
-            with self.deferring():
-                self.cluster.refuse_deadlock(waiting)
-
-    def accept(self, event: WorkerEvent, arrived: float | None = None) -> None:
-        if event.key not in self._launches:
-            return
-        arrived = arrived or self._clock.time()
-        if isinstance(event, OfAttempt):
-            self._from_started(event, arrived)
-        elif isinstance(event, VariableSet):
-            self.running.variable_set(event, self._label(event))
-        elif isinstance(event, InnerTrainer):
-            self._inner_trainers.pop(event.key, None)
-            self._may_deadlock = True
-            if event.bundles:
-                self._inner_trainers[event.key] = Request(event.bundles)
-        elif self._checks.add(event, arrived):
-            if event.note:
-                self.say(f"{self._label(event)} on {event.node} {event.note}")
-            if event.state == "done" and not event.faults:
-                self.running.add(Worker(event, self._label(event), self._launches[event.key], arrived))
-                self.recovery.slowest_check_s = max(self.recovery.slowest_check_s, event.check_s or 0)
-
-    def _from_started(self, event: OfAttempt, arrived: float) -> None:
-        launch, worker = self._launches[event.key], self.running.find(event.attempt)
-        if isinstance(event, Failed):
-            self.recovery.failed(launch, worker, event)
-        elif worker is None:
-            return
-        elif isinstance(event, Sample):
-            worker.sample, worker.heard_at = event, arrived
-        elif isinstance(event, Signs):
-            self.recovery.saw_signs(worker, event)
-        elif not isinstance(event, Usage):
-            launch.work.can_resume = True
-        else:
-            if event.outcome == "finished" and not self.recovery.is_pending(launch):
-                self.recovery.restarts.finished_on(worker.cards)
-            if findings := self.running.used(worker, event):
-                self.defer(error_for(findings))
-
-    def _label(self, event: Check | VariableSet) -> str:
-        return ", ".join(filter(None, [self._launches[event.key].name, event.role]))
-
-    def _named(self, check: Check) -> Check:
-        worker = self._label(check)
-        faults = [
-            replace(f, finding=replace(f.finding, worker=f.finding.worker or worker, phase="check"))
-            for f in check.faults
-        ]
-        return replace(check, faults=tuple(faults))
+def _named(check: Check, worker: str) -> Check:
+    findings = [replace(f.finding, worker=f.finding.worker or worker, phase="check") for f in check.faults]
+    return replace(
+        check, faults=tuple(replace(f, finding=each) for f, each in zip(check.faults, findings, strict=True))
+    )
 
 
 def _retry_text(findings: Sequence[Finding], decision: Decision) -> str:

@@ -1,0 +1,121 @@
+"""What workers tell their session: each event is led to the part of the core that it concerns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from raygpu._core.capacity import Request
+from raygpu._core.checks import Checks
+from raygpu._core.events import (
+    FROM_WORKERS,
+    AskedForCheckpoint,
+    Check,
+    Emit,
+    Failed,
+    InnerTrainer,
+    Mailbox,
+    OfAttempt,
+    Said,
+    Sample,
+    Signs,
+    Usage,
+    VariableSet,
+    WorkerEvent,
+)
+from raygpu._core.plan import Launch
+from raygpu._core.ports import Clock, Cluster
+from raygpu._core.recovery import Recovery
+from raygpu._core.running import Running, Worker
+from raygpu.errors import RayGpuError, error_for
+from raygpu.spec import GpuSpec
+
+
+class Inbox:
+    def __init__(
+        self,
+        spec: GpuSpec,
+        cluster: Cluster,
+        mailbox: Mailbox,
+        emit: Emit,
+        clock: Clock,
+        defer: Callable[[RayGpuError], None],
+    ) -> None:
+        """`defer` takes an error that an event brings."""
+        self._cluster, self._mailbox, self._emit, self._clock, self._defer = cluster, mailbox, emit, clock, defer
+        self.checks = Checks(spec.check_timeout_s, clock.time)
+        self.running = Running(spec.if_unused, emit, clock.time)
+        self.recovery = Recovery(spec, cluster, self.running, emit, clock.time)
+        self.launches: dict[str, Launch] = {}
+        """By key. An event for any other comes too late."""
+        self.losses = mailbox.losses
+        self._inner_trainers: dict[str, Request] = {}
+        self._may_deadlock = False
+
+    def forget(self, launch: Launch) -> None:
+        key = launch.plan.key
+        self.running.remove(launch)
+        self.recovery.take_cause(launch)
+        self.checks.take(key, ended=True)
+        self.launches.pop(key, None)
+        self._may_deadlock |= self._inner_trainers.pop(key, None) is not None
+
+    def post(self, event: WorkerEvent) -> None:
+        """For a worker in the session's own process, from any of its threads."""
+        self._mailbox.post(FROM_WORKERS, event)
+
+    def read(self) -> None:
+        """Take in what the workers have posted."""
+        events = self._mailbox.drain(FROM_WORKERS)
+        if has_lost := self.losses != self._mailbox.losses:
+            self.losses = self._mailbox.losses
+            self.checks.forget_unfinished()
+            self._inner_trainers.clear()
+        for arrived, event in events:
+            self.accept(event, arrived)
+        self.recovery.poll(lost_samples=has_lost, waiting=self._inner_trainers)
+        waiting = [(self.launches[key].group, request) for key, request in self._inner_trainers.items()]
+        if self._may_deadlock and waiting and all(group is not None for group, _ in waiting):
+            self._may_deadlock = False
+            try:
+                self._cluster.refuse_deadlock(waiting)
+            except RayGpuError as error:
+                self._defer(error)
+
+    def accept(self, event: WorkerEvent, arrived: float | None = None) -> None:
+        if (launch := self.launches.get(event.key)) is None:
+            return
+        arrived = arrived or self._clock.time()
+        if isinstance(event, Failed):
+            self.recovery.failed(launch, self.running.find(event.attempt), event)
+        elif isinstance(event, OfAttempt):
+            if worker := self.running.find(event.attempt):
+                self._from_started(worker, event, arrived)
+        elif isinstance(event, VariableSet):
+            self.running.variable_set(event, launch.label(event.role))
+        elif isinstance(event, InnerTrainer):
+            self._inner_trainers.pop(event.key, None)
+            self._may_deadlock = True
+            if event.bundles:
+                self._inner_trainers[event.key] = Request(event.bundles)
+        elif self.checks.add(event, arrived):
+            self._checked(launch, event, arrived)
+
+    def _checked(self, launch: Launch, check: Check, arrived: float) -> None:
+        if check.note:
+            self._emit(Said(f"{launch.label(check.role)} on {check.node} {check.note}"))
+        if check.state == "done" and not check.faults:
+            self.running.add(Worker(check, launch.label(check.role), launch, arrived))
+            self.recovery.slowest_check_s = max(self.recovery.slowest_check_s, check.check_s or 0)
+
+    def _from_started(self, worker: Worker, event: OfAttempt, arrived: float) -> None:
+        if isinstance(event, Sample):
+            worker.sample, worker.heard_at = event, arrived
+        elif isinstance(event, Signs):
+            self.recovery.saw_signs(worker, event)
+        elif isinstance(event, AskedForCheckpoint):
+            worker.launch.work.can_resume = True
+        elif isinstance(event, Usage):
+            if event.outcome == "finished" and not self.recovery.is_pending(worker.launch):
+                self.recovery.restarts.finished_on(worker.cards)
+            if findings := self.running.used(worker, event):
+                self._defer(error_for(findings))
