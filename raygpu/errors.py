@@ -15,14 +15,14 @@ Outcome = Literal["running", "finished", "failed", "stopped", "not-started"]
 
 
 class Scope(Enum):
-    """What a fault belongs to. The recovery policy acts on this, not on the code."""
+    """What a fault belongs to. After a failed check the policy acts on this, not on the code."""
 
-    REQUEST = "request"
-    PLACEMENT = "placement"
-    NODE = "node"
-    CARD = "card"
-    MOMENT = "moment"
-    AFTERWARDS = "afterwards"
+    REQUEST = "request"  # the run ends at once
+    PLACEMENT = "placement"  # the same, unless a race may have caused it
+    NODE = "node"  # the node is avoided
+    CARD = "card"  # the card is avoided
+    MOMENT = "moment"  # it may pass, so it is retried
+    AFTERWARDS = "afterwards"  # it is never found by a check
 
 
 class Kind(NamedTuple):

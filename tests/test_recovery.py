@@ -6,14 +6,14 @@ from fakes import World
 from raygpu import Finding
 from raygpu._core.capacity import Request
 from raygpu._core.events import AskedForCheckpoint, Failed, Sample, Signs, Usage, Use, Warned
-from raygpu._core.restarts import Verdict
+from raygpu._core.restarts import NextStep
 from raygpu._devices.health import SLOWDOWN
 
 IN_NCCL = ('File "/lib/torch/distributed/distributed_c10d.py", line 1 in barrier',)
 IN_REPORT = ('File "/lib/ray/train/v2/api/train_fn_utils.py", line 1 in report', 'File "/lib/ray/worker.py" in get')
 IN_OWN_CODE = ('File "train.py", line 7 in loop',)
 IN_BACKWARD = ('File "/lib/torch/autograd/graph.py", line 1 in _engine_run_backward',)
-USERS_OWN = Verdict()
+USERS_OWN = NextStep()
 
 
 class Started:
@@ -40,10 +40,10 @@ class Started:
     def shows(self, *texts):
         self.tell("a", Signs, self.checks["a"].devices[0], texts)
 
-    def verdict(self):
-        verdict = self.world.session.await_verdict(self.launch)
+    def next_step(self):
+        next_step = self.world.session.await_next_step(self.launch)
         self.world.session.release(self.launch)
-        return verdict
+        return next_step
 
 
 def wait(world, seconds):
@@ -67,8 +67,8 @@ def test_in_a_group_only_the_rank_whose_card_fails_is_named(code):
     world.cluster.verdicts[2] = code
     group.raises("b")
     group.tell("a", Failed, "run", "timeout", Finding("nccl-timeout", "", ""), True)
-    assert world.session.verdict(group.launch) is None
-    assert group.verdict().restart
+    assert world.session.next_step(group.launch) is None
+    assert group.next_step().restart
     assert (warned(world), world.cluster.usable()) == ([("device-fault", "b")], [1, 3, 4])
     assert record(world) == [("stopped",), ("failed", "device-fault run"), ("stopped",)]
     assert (world.cluster.retests, world.cluster.ended) == ([[1, 2, 3]], ["a", "c"])
@@ -80,7 +80,7 @@ def test_an_error_on_a_card_that_does_not_fail_is_the_users(fresh_process_meets)
     world.cluster.verdicts = {1: fresh_process_meets} if fresh_process_meets else {}
     for unit in "xy":
         (trial := Started(world, unit=unit)).raises(code="kernel-error")
-        assert trial.verdict() == USERS_OWN
+        assert trial.next_step() == USERS_OWN
     assert (record(world), world.cluster.usable()) == ([("failed", "kernel-error run")] * 2, [1, 2])
     assert warned(world) == [("kernel-error", "a")]
 
@@ -89,7 +89,7 @@ def test_an_error_on_a_card_that_does_not_fail_is_the_users(fresh_process_meets)
 def test_no_card_is_tried_for_an_error_that_it_cannot_cause_or_with_the_check_off(spec):
     world = World(**spec)
     (trial := Started(world)).raises(code="out-of-memory", suspects_card=bool(spec))
-    assert (trial.verdict(), world.cluster.retests, warned(world)) == (USERS_OWN, [], [("out-of-memory", "a")])
+    assert (trial.next_step(), world.cluster.retests, warned(world)) == (USERS_OWN, [], [("out-of-memory", "a")])
 
 
 @pytest.mark.parametrize(("others_error", "codes"), [(True, []), (False, ["nccl-timeout"])])
@@ -99,7 +99,7 @@ def test_a_timeout_is_explained_only_if_no_other_rank_failed(others_error, codes
     if others_error:
         group.tell("b", Usage, (Use("yes"),), "failed")
     group.raises("a", "nccl-timeout")
-    assert (group.verdict(), [code for code, _ in warned(world)]) == (USERS_OWN, codes)
+    assert (group.next_step(), [code for code, _ in warned(world)]) == (USERS_OWN, codes)
 
 
 @pytest.mark.parametrize(("quiet_s", "codes"), [(590, [("nccl-timeout", "b")]), (1, [])])
@@ -108,7 +108,7 @@ def test_a_rank_that_dies_after_a_long_wait_was_ended_by_nccls_watchdog(quiet_s,
     group = Started(world, 2)
     group.tell("b", Sample, quiet_s, True, IN_NCCL)
     world.session.recovery.died(group.launch, ["b"])
-    assert (group.verdict(), warned(world)) == (USERS_OWN, codes)
+    assert (group.next_step(), warned(world)) == (USERS_OWN, codes)
     assert [each[0] for each in record(world)] == ["stopped", "failed"]
 
 
@@ -118,7 +118,7 @@ def test_restarts_are_counted_for_each_unit_and_then_left_to_ray():
     verdicts = []
     for unit in "xxyx":
         (trial := Started(world, unit=unit)).raises()
-        verdicts.append(trial.verdict())
+        verdicts.append(trial.next_step())
     assert [each.restart for each in verdicts] == [True, True, True, False]
     assert (verdicts[3].error.code, verdicts[3].ray_may_retry) == ("device-fault", True)
     assert [each.restarts for each in world.record.report.attempts] == [0, 1, 0, 2]
@@ -135,8 +135,8 @@ def test_a_restart_never_costs_a_checkpoint(saves, asks, restarts):
     if asks:
         trial.tell("a", AskedForCheckpoint)
     trial.raises()
-    verdict = trial.verdict()
-    assert (verdict.restart, verdict.ray_may_retry, "get_checkpoint()" in str(verdict.error)) == (
+    next_step = trial.next_step()
+    assert (next_step.restart, next_step.ray_may_retry, "get_checkpoint()" in str(next_step.error)) == (
         restarts,
         False,
         not restarts,
@@ -147,7 +147,7 @@ def test_with_no_card_left_the_run_ends_and_says_how_to_resume():
     world = World([1])
     world.session.how_to_resume, world.cluster.verdicts[1] = "Restore it.", "device-fault"
     (trial := Started(world)).raises()
-    trial.verdict()
+    trial.next_step()
     error = world.session.error
     assert ([each.code for each in error.findings], error.note) == (
         ["device-fault", "insufficient-resources"],
@@ -163,8 +163,12 @@ def test_a_wrong_result_at_the_end_is_run_again_but_not_from_its_own_checkpoints
     trial = Started(world)
     trial.launch.work.has_saved, trial.launch.work.can_resume = saves, True
     trial.raises(phase="end", computed_wrongly=True)
-    verdict = trial.verdict()
-    assert (verdict.restart, bool(verdict.error), record(world)) == (not saves, saves, [("failed", "device-fault end")])
+    next_step = trial.next_step()
+    assert (next_step.restart, bool(next_step.error), record(world)) == (
+        not saves,
+        saves,
+        [("failed", "device-fault end")],
+    )
 
 
 def test_the_run_waits_for_the_card_of_a_trial_that_was_stopped():
@@ -183,7 +187,22 @@ def test_neither_an_errors_text_nor_nvml_alone_brings_a_restart(sign, names_hard
     if sign:
         trial.shows(sign)
     trial.raises(names_hardware=names_hardware)
-    assert trial.verdict() == USERS_OWN
+    assert trial.next_step() == USERS_OWN
+
+
+def test_with_the_check_off_no_card_is_blamed():
+    world = World(check="off")
+    (trial := Started(world)).shows("Xid 48")
+    trial.raises(names_hardware=True)
+    assert trial.next_step() == USERS_OWN
+
+
+def test_trials_that_see_one_sign_on_one_card_draw_one_warning():
+    world = World()
+    for unit in "xy":
+        Started(world, unit=unit, card=1).shows("Xid 63")
+        wait(world, 100)
+    assert warned(world) == [("device-warning", "a")]
 
 
 @pytest.mark.parametrize("finishes_between", [True, False])
@@ -192,10 +211,10 @@ def test_a_card_that_keeps_ending_work_and_then_passing_is_avoided_unless_work_f
     for unit in "xy":
         (trial := Started(world, unit=unit)).shows("Xid 94")
         trial.raises(names_hardware=True)
-        assert trial.verdict().restart
+        assert trial.next_step().restart
         if finishes_between:
             (good := Started(world)).tell("a", Usage, (Use("yes"),), "finished")
-            good.verdict()
+            good.next_step()
     assert world.cluster.usable() == ([1, 2] if finishes_between else [2])
 
 
@@ -215,7 +234,7 @@ def test_a_sign_on_a_card_that_fails_ends_every_trial_that_shares_it():
     world.cluster.verdicts[1] = "device-fault"
     trials[0].shows("Xid 79")
     wait(world, 5)
-    assert (len(world.cluster.ended), [each.verdict().restart for each in trials]) == (2, [True, True, False])
+    assert (len(world.cluster.ended), [each.next_step().restart for each in trials]) == (2, [True, True, False])
 
 
 def test_a_kernel_that_passed_before_the_error_does_not_clear_the_card():
@@ -223,7 +242,7 @@ def test_a_kernel_that_passed_before_the_error_does_not_clear_the_card():
     (trial := Started(world)).shows("Xid 63")
     world.cluster.verdicts[1] = "device-fault"
     trial.raises()
-    assert trial.verdict().restart
+    assert trial.next_step().restart
 
 
 def test_a_sign_that_comes_during_the_kernel_or_much_later_calls_for_another():
@@ -259,7 +278,7 @@ def test_work_that_has_finished_is_not_ended_to_make_room_for_the_kernel():
     world = World()
     world.cluster.verdicts[1] = "low-memory"
     (trial := Started(world)).raises(phase="end")
-    assert (trial.verdict(), world.cluster.ended) == (USERS_OWN, [])
+    assert (trial.next_step(), world.cluster.ended) == (USERS_OWN, [])
 
 
 @pytest.mark.parametrize("code", ["device-busy", "low-memory"])
@@ -268,7 +287,7 @@ def test_an_exclusive_or_full_card_is_tried_again_once_the_failed_worker_is_gone
     world.cluster.verdicts[1] = code
     (trial := Started(world)).raises()
     world.cluster.verdicts[1] = "device-fault"
-    assert (trial.verdict().restart, world.cluster.ended, len(world.cluster.retests)) == (True, ["a"], 2)
+    assert (trial.next_step().restart, world.cluster.ended, len(world.cluster.retests)) == (True, ["a"], 2)
 
 
 def test_without_a_timeout_a_stall_draws_one_warning_after_ten_minutes_and_nothing_is_ended():
@@ -298,7 +317,7 @@ def test_a_stalled_group_is_ended_and_the_rank_that_was_waited_for_is_named(stac
         group.tell(role, Sample, 10, True, stack)
     world.session.recovery.died(group.launch, "abc")
     wait(world, 20)
-    assert (group.verdict().restart, world.cluster.ended) == (True, list("abc"))
+    assert (group.next_step().restart, world.cluster.ended) == (True, list("abc"))
     assert "".join(worker for code, worker in warned(world) if code == "stalled") == named
     assert len(world.cluster.usable()) == 4 - bool(bad_card)
 
@@ -326,7 +345,7 @@ def test_a_worker_that_holds_the_gil_is_stalled_by_its_silence():
     wait(world, 13)
     assert not world.cluster.ended
     wait(world, 1)
-    assert (trial.verdict().restart, world.record.report.attempts[0].findings[0].stack) == (True, ("dumped",))
+    assert (trial.next_step().restart, world.record.report.attempts[0].findings[0].stack) == (True, ("dumped",))
 
 
 def test_the_users_own_process_is_never_ended():

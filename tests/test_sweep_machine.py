@@ -101,7 +101,7 @@ class Sweep(RuleBasedStateMachine):
         self.session.read()
         if ending in ("dies", "stalls"):
             self.session.recovery.died(current)
-        verdict = self.session.await_verdict(current)
+        verdict = self.session.await_next_step(current)
         self.error = self.session.error
         assert bool(verdict.restart or verdict.error) == (card_is_bad or ending == "stalls"), "whose fault it was"
         assert not (verdict.restart and saves and not asks), "a restart never costs a checkpoint"

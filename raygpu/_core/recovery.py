@@ -163,7 +163,8 @@ class Recovery:
             self._interrupt(incident, blamed)
         elif incident.only_signs:
             for worker in (each for each in incident.workers if each.signs):
-                self._explain(worker, warning_of(worker, worker.signs[-1]), topic=repr(worker.signs[-1]))
+                last = worker.signs[-1]
+                self._explain(worker, warning_of(worker, last), topic=f"{last.device.card.uuid} {last.texts}")
         else:
             for worker, finding in incident.explanations():
                 self._explain(worker, finding)
@@ -178,7 +179,7 @@ class Recovery:
         }
 
     def _on_passing_cards(self, incident: Incident) -> Blamed:
-        blamed = {worker: [finding] for worker, finding in incident.passing_faults()}
+        blamed = {worker: [finding] for worker, finding in incident.passing_faults() if incident.retest}
         for worker, findings in blamed.items():
             if cards := self.restarts.strike(worker.cards if len(worker.cards) == 1 else ()):
                 self._cluster.avoid(cards, (), findings)
@@ -206,9 +207,13 @@ class Recovery:
 
     # What the session asks.
 
-    def is_pending(self, launch: Launch, *, is_awaited: bool = False) -> bool:
+    def is_pending(self, launch: Launch) -> bool:
+        return launch in self._incidents
+
+    def must_wait(self, launch: Launch) -> bool:
+        """Call it once Ray has given up on the work, whose processes may then be ended. Whether its cards are being tried."""
         if incident := self._incidents.get(launch):
-            incident.is_awaited |= is_awaited and not incident.only_signs
+            incident.is_awaited |= not incident.only_signs
         return incident is not None
 
     def has_failure(self, launch: Launch) -> bool:

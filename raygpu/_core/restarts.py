@@ -22,7 +22,7 @@ _TAINTED = (
 
 
 @dataclass(frozen=True)
-class Verdict:
+class NextStep:
     """With neither a restart nor an error, whatever happened is the user's own, and Ray deals with it."""
 
     restart: bool = False
@@ -47,16 +47,16 @@ class Restarts:
         """By unit."""
         self._strikes: Counter[CardKey] = Counter()
 
-    def decide(self, unit: Hashable, work: Work, cause: Cause, how_to_resume: str) -> Verdict:
+    def decide(self, unit: Hashable, work: Work, cause: Cause, how_to_resume: str) -> NextStep:
         if work.has_saved and cause.taints_results:
-            return Verdict(error=error_for(cause.findings, _TAINTED))
+            return NextStep(error=error_for(cause.findings, _TAINTED))
         if work.has_saved and not work.can_resume:
-            return Verdict(error=error_for(cause.findings, _CANNOT_RESUME))
+            return NextStep(error=error_for(cause.findings, _CANNOT_RESUME))
         if self.counts[unit] >= self._most:
             note = f"max_restarts={self._most} allows no further restart. {how_to_resume}"
-            return Verdict(error=error_for(cause.findings, note), ray_may_retry=True)
+            return NextStep(error=error_for(cause.findings, note), ray_may_retry=True)
         self.counts[unit] += 1
-        return Verdict(restart=True)
+        return NextStep(restart=True)
 
     def strike(self, cards: Collection[CardKey]) -> set[CardKey]:
         """For cards that ended work with a hardware error, and then passed. Returns those that keep doing so."""

@@ -26,7 +26,7 @@ from raygpu._core.inbox import Inbox
 from raygpu._core.plan import STALL_WARNING_S, CheckSettings, Launch, Plan
 from raygpu._core.policy import Decision, Policy, exonerated
 from raygpu._core.ports import Clock, Cluster
-from raygpu._core.restarts import Verdict
+from raygpu._core.restarts import NextStep
 from raygpu._core.waiting import Waiting
 from raygpu.errors import Finding, RayGpuError, Scope, error_for, listed
 from raygpu.spec import GpuSpec
@@ -253,19 +253,17 @@ class Session:
     def reported(self, launch: Launch) -> None:
         launch.work.reported_at = self._clock.time()
 
-    def verdict(self, launch: Launch) -> Verdict | None:
+    def next_step(self, launch: Launch) -> NextStep | None:
         """For work that has failed or come to its end, as of the last `read`. None while its cards are being tried."""
-        if self.recovery.is_pending(launch, is_awaited=True):
+        if self.recovery.must_wait(launch):
             return None
         if (cause := self.recovery.take_cause(launch)) is None:
-            return Verdict()
-        verdict, first = (
-            self.recovery.restarts.decide(launch.unit, launch.work, cause, self.how_to_resume),
-            cause.findings[0],
-        )
-        if verdict.error:
-            self.say(f"[{first.code}] {first.place}: {verdict.error.note}")
-            return verdict
+            return NextStep()
+        first = cause.findings[0]
+        step = self.recovery.restarts.decide(launch.unit, launch.work, cause, self.how_to_resume)
+        if step.error:
+            self.say(f"[{first.code}] {first.place}: {step.error.note}")
+            return step
         try:
             self.cluster.admit(launch.request, 1)
         except RayGpuError as error:  # the work stays due, so that a restored run takes it up
@@ -274,16 +272,16 @@ class Session:
         else:
             count = f"{self.recovery.restarts.counts[launch.unit]} of {self.spec.max_restarts}"
             self.say(f"[{first.code}] {first.place}: restarting ({count}), from the latest checkpoint if there is one.")
-        return verdict
+        return step
 
     def await_cause(self, launch: Launch) -> None:
-        while self.recovery.is_pending(launch, is_awaited=True):
+        while self.recovery.must_wait(launch):
             self._clock.sleep(_POLL_S)
             self.read()
 
-    def await_verdict(self, launch: Launch) -> Verdict:
+    def await_next_step(self, launch: Launch) -> NextStep:
         self.await_cause(launch)
-        return self.verdict(launch) or Verdict()
+        return self.next_step(launch) or NextStep()
 
     # The end.
 

@@ -155,7 +155,8 @@ class Monitor:
 class Call:
     """Around a call of the user's code. It is a class, since a generator would add frames to the user's traceback.
 
-    A Tune function runs in a thread of its own, and sits still between Tune's calls. So there the two parts are apart.
+    A Tune function needs two: one around its own thread, which sees its errors, and one around each of Tune's calls.
+    It can stall only during those, as in between it waits in `report`.
     """
 
     def __init__(self, monitor: Monitor | None, *, in_this_thread: bool = True, can_stall: bool = True) -> None:

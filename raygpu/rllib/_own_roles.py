@@ -75,16 +75,16 @@ class OwnRoles(Roles):
         recovery = self._session.recovery
         if not (recovery.has_cause(launch) or recovery.has_failure(launch)):
             return False
-        verdict = self._session.await_verdict(launch)
-        if verdict.error or self._session.error:
-            self._error = verdict.error or self._session.error
+        step = self._session.await_next_step(launch)
+        if step.error or self._session.error:
+            self._error = step.error or self._session.error
             self._session.error = None
         if self._error:
             raise self._error
-        if verdict.restart:
+        if step.restart:
             self._started.remove(launch)
             self._session.release(launch)
-        return verdict.restart
+        return step.restart
 
     def restarted(self, launch: Launch) -> Launch | None:
         with self._lock:

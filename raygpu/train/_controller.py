@@ -76,7 +76,7 @@ class Guard(
         self._session = context.session = self.open_session()
         self._session.how_to_resume = _KEPT
         self._group: Any = None
-        self._launches: list[Launch] = []
+        self._launches: list[Launch] = []  # the whole group's, and one for each replica group that Ray has replaced
         self._errors: dict[int, Exception] = {}
         module, _, name = _private.PLACEMENT_GROUP.partition(":")
         setattr(import_module(module), name, self._place)
@@ -101,7 +101,7 @@ class Guard(
     def _check(self, group: Any) -> None:
         session, count = self._session, len(group)
         least = request_for(self.scaling, self.scaling.min_workers)
-        self._launches.append(launch := session.launch("start", self.scaling.resources_per_worker.get("GPU", 0), least))
+        self._launches.append(launch := session.launch("group", self.scaling.resources_per_worker.get("GPU", 0), least))
         plans = [replace(launch.plan, role=_role(rank, count)) for rank in range(count)]
         futures = [
             group.execute_single_async(rank, shipped(train_function.prepare), plans[rank]) for rank in range(count)
@@ -149,19 +149,19 @@ class Guard(
                 self._errors or worker_group_status.finished or any(map(session.recovery.has_cause, self._launches))
             ):
                 return
-            if any(session.recovery.is_pending(launch, is_awaited=True) for launch in self._launches):
+            if any(session.recovery.must_wait(launch) for launch in self._launches):
                 for status in statuses.values():
                     status.running, status.error = True, None
                 return
             while self._errors:
                 rank, statuses[rank].error = self._errors.popitem()
-            for verdict in filter(None, map(session.verdict, self._launches)):
+            for step in filter(None, map(session.next_step, self._launches)):
                 session.raise_error()
-                if verdict.restart:
+                if step.restart:
                     raise _Again
-                if verdict.error and not verdict.ray_may_retry:
-                    raise verdict.error
-                statuses[0].error = verdict.error or statuses[0].error
+                if step.error and not step.ray_may_retry:
+                    raise step.error
+                statuses[0].error = step.error or statuses[0].error
 
     def before_worker_group_shutdown(self, worker_group: Any) -> None:
         self._errors.clear()

@@ -2,6 +2,7 @@
 
 A trial whose check fails stays PENDING and gets a new actor, so no searcher, scheduler or callback hears of it, and
 none of the user's max_failures is spent. Nothing of raygpu's enters the experiment's saved state.
+`_private.py` lists the methods that override Tune's.
 """
 
 from __future__ import annotations
@@ -57,17 +58,18 @@ class Controller(TuneController):
         self._announced = self._said_leftovers = False
         self._next_read = 0.0
         self._warning: Warning | None = None
-        self._not_saved = {*vars(self), "_not_saved"}
+        self._not_pickled = {*vars(self), "_not_pickled"}
         super().__init__(**arguments)  # which already adds the trials of a restored experiment
         hooks.require_attributes(self, _private.CONTROLLER_ATTRIBUTES)
         self._actor_manager: Actors = Actors(self._resources, self._actor_going)
         hooks.require_attributes(self._actor_manager, _private.MANAGER_ATTRIBUTES)
+        _private.require_checkpoint_attribute()
         self._class_cache = _ClassCache(self._class_cache)  # type: ignore[assignment]
         restore = f"gpu_tuner.restore({self.experiment_path!r}, trainable)"
         self._session.how_to_resume = f"Finished trials are kept. Once this is mended: {restore}."
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name not in self._not_saved}
+        return {name: value for name, value in super().__getstate__().items() if name not in self._not_pickled}
 
     def _request(self, trial: Trial) -> Request:
         return self._resources.request(trial.placement_group_factory)
@@ -172,10 +174,10 @@ class Controller(TuneController):
                 return False
         is_reused = bool(super()._maybe_reuse_cached_actor(trial))
         if tracked is not None and tracked not in self._actor_to_trial:
-            self._forget_if_unborn(tracked)
+            self._forget_if_never_placed(tracked)
         return is_reused
 
-    def _forget_if_unborn(self, tracked: Any) -> None:
+    def _forget_if_never_placed(self, tracked: Any) -> None:
         """An actor that was still waiting for its group never comes to `_actor_going`."""
         if tracked in self._launches and tracked not in self._actor_manager._live_actors_to_ray_actors_resources:
             self._session.discard(self._launches.pop(tracked))
@@ -241,7 +243,7 @@ class Controller(TuneController):
         self._actor_stopped(tracked)
         self._resetting_trials.discard(trial)
         self._actor_manager.remove_actor(tracked, kill=True)
-        self._forget_if_unborn(tracked)
+        self._forget_if_never_placed(tracked)
         return trial
 
     def _replace(self, tracked: Any) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+
 from raygpu._ray import hooks
 
 _CONTROLLER = "ray.tune.execution.tune_controller:TuneController"
@@ -43,3 +45,9 @@ TUNER_ATTRIBUTES = ("_local_tuner", "_is_ray_client")
 FACTORY_ATTRIBUTES = ("_bound", "_args", "_kwargs")
 # These exist only in a trial's own process, or as an argument, so no hook can stand for them.
 UNVERIFIED = ("_iterations_since_restore", "_restored", "_last_training_result", "_tuner_internal")
+
+
+def require_checkpoint_attribute() -> None:
+    """`_worker/tune_function.py` goes by this attribute to see that a function asks for its checkpoint."""
+    if "loaded_checkpoint" not in inspect.unwrap(hooks.find("ray.tune:get_checkpoint")).__code__.co_names:
+        raise hooks.unsupported("this Ray's get_checkpoint does not read its session's loaded_checkpoint.")

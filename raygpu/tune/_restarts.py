@@ -1,4 +1,4 @@
-"""Tune's controller in mid-run: a trial's failure, or its last result, is held until the session has a verdict.
+"""Tune's controller in mid-run: a trial's failure, or its last result, is held until the session knows the next step.
 
 A restarted trial goes back to PENDING as a paused one does. So no scheduler or searcher hears of a failure.
 """
@@ -15,7 +15,6 @@ from ray.tune.experiment import Trial
 from ray.tune.utils import flatten_dict
 
 from raygpu._core.plan import Launch
-from raygpu._core.restarts import Verdict
 from raygpu._driver.run import Run
 from raygpu.errors import RayGpuError
 from raygpu.tune._controller import Controller
@@ -100,7 +99,7 @@ class RestartingController(Controller):
 
     def _settle(self, trial: Trial) -> None:
         held = self._held[trial]
-        if (verdict := self._session.verdict(held.launch)) is None:
+        if (next_step := self._session.next_step(held.launch)) is None:
             return
         del self._held[trial]
         if held.has_died:
@@ -108,18 +107,18 @@ class RestartingController(Controller):
             self._session.release(held.launch)
         if trial.status != held.status:  # the sweep has been stopped meanwhile
             return
-        if verdict.restart:
+        if next_step.restart:
             self._restart(trial)
-        elif verdict.error:
-            self._give_up(trial, verdict.error, verdict)
+        elif next_step.error:
+            self._give_up(trial, next_step.error, ray_may_retry=next_step.ray_may_retry)
         elif held.go_on:
             held.go_on()
 
-    def _give_up(self, trial: Trial, error: RayGpuError, verdict: Verdict) -> None:
-        """Tune stores only a task's error with its type, for `result.error`."""
-        as_tasks = RayTaskError("train", f"raygpu.{type(error).__name__}: {error}", error).as_instanceof_cause()
-        own, trial.max_failures = trial.max_failures, trial.max_failures if verdict.ray_may_retry else 0
+    def _give_up(self, trial: Trial, error: RayGpuError, *, ray_may_retry: bool) -> None:
+        """Fail the trial. `result.error` keeps an error's type only if it comes wrapped as a RayTaskError."""
+        wrapped = RayTaskError("train", f"raygpu.{type(error).__name__}: {error}", error).as_instanceof_cause()
+        own, trial.max_failures = trial.max_failures, trial.max_failures if ray_may_retry else 0
         try:
-            super()._failed(trial, as_tasks)
+            super()._failed(trial, wrapped)
         finally:
             trial.max_failures = own

@@ -58,7 +58,9 @@ def checked(trainable: Any) -> Any:
             self._raygpu_leftovers = leftovers(keeps_state=not is_function)
             if check(raygpu_plan, functools.partial(progress, self)):
                 return
-            for prepare in (*raygpu_prepare, *[watch_checkpoints] * is_function):
+            if is_function:
+                watch_checkpoints()
+            for prepare in raygpu_prepare:
                 prepare()
             try:
                 with call():
@@ -113,7 +115,7 @@ def checked(trainable: Any) -> Any:
                 self.stop()
                 return fresh_process, events
             if check(self._raygpu_plan, functools.partial(progress, self)) or is_function:
-                return True, events + verdicts()
+                return True, events + verdicts()  # the driver sees a failed check in the verdicts
             with call():
                 try:
                     return bool(super().reset(*args, **kwargs)), events + verdicts()
