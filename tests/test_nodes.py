@@ -152,7 +152,7 @@ def test_a_cluster_that_has_yet_to_get_a_card_still_verifies_pins_and_packs_by_m
         packing.connect()
         pinned.connect()
         share = threads.submit(packing.session.gpus, "auto", None)
-        group = threads.submit(pinned.session.acquire, Request([{"GPU": 0.1}]), 60)
+        group = threads.submit(pinned.session.waiting.acquire, Request([{"GPU": 0.1}]), 60)
         until(lambda: any("autoscaler has to add a node" in line for line in said()))
         grow([A100, A100], "large")
         assert (share.result(), group.exception().code) == (0.2, "unknown-device")
@@ -171,7 +171,7 @@ def test_queued_pinned_work_asks_for_nodes_until_one_comes_that_it_cannot_use(gr
     with Run(Settings({"device_ids": [1]})) as run:
         session, one = run.connect(), Request([{"GPU": 1}])
         placer = run.cluster.placer
-        session.acquire(one)
+        session.waiting.acquire(one)
         for count in 1, 2, 3:
             placer.ask(one)
             until(lambda count=count: demand() == count)
@@ -179,7 +179,7 @@ def test_queued_pinned_work_asks_for_nodes_until_one_comes_that_it_cannot_use(gr
         until(lambda: demand() == 2)
         grow(1, "small")
         until(lambda: demand() == 0 and run.cluster.pool.off_limits(one).nodes)
-        assert session.acquire(one, 1) is None
+        assert session.waiting.acquire(one, 1) is None
         assert demand() == 0
 
 

@@ -280,7 +280,8 @@ def test_a_reused_actor_is_checked_again_and_moves_off_a_card_that_broke(sim):
     )
     first, second, third = (result.metrics["pid"] for result in sweep.fit())
     assert first == second != third
-    assert codes(sweep.gpu_report) == ["device-fault"]
+    assert [each.outcome for each in sweep.gpu_report.attempts if each.started] == ["finished", "failed", "finished"]
+    assert set(codes(sweep.gpu_report)) == {"device-fault"}
     assert sim.cards() == {2, 3}
 
 
@@ -397,7 +398,7 @@ def test_a_larger_trial_that_a_faulty_card_leaves_no_room_for_stops_the_sweep(si
     nothing_is_reserved()
 
 
-@pytest.mark.parametrize(("check", "children"), [("subprocess", 1), ("off", 0)])
+@pytest.mark.parametrize(("check", "children"), [("subprocess", 2), ("off", 0)])
 def test_the_other_check_modes_leave_the_workers_cuda_untouched(sim, check, children):
     (result,) = tuner({"check": check, "if_unused": "ignore"}, trainable=lambda _: {"pid": os.getpid()}).fit()
     assert not sim.events("init", pid=result.metrics["pid"])

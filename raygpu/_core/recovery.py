@@ -211,7 +211,7 @@ class Recovery:
         return launch in self._incidents
 
     def must_wait(self, launch: Launch) -> bool:
-        """Call it once Ray has given up on the work, whose processes may then be ended. Whether its cards are being tried."""
+        """`is_pending`, for work that Ray has given up on. From now on its processes may be ended."""
         if incident := self._incidents.get(launch):
             incident.is_awaited |= not incident.only_signs
         return incident is not None

@@ -21,7 +21,10 @@ def prepare(plan: Plan) -> list[Check]:
     train: Any = get_train_context()
     hooks.require_attributes(train, ("report_call_index", "checkpoint", "execution_context"))
     runner, is_resumed = train.execution_context.training_thread_runner, train.checkpoint is not None
-    ray_run = runner.run
+    ray_run, earlier_reports = runner.run, train.report_call_index  # Ray counts on across restarts
+
+    def reports() -> int:
+        return int(train.report_call_index - earlier_reports)
 
     def run(function: Callable[[], Any]) -> None:
         @functools.wraps(function)
@@ -33,7 +36,7 @@ def prepare(plan: Plan) -> list[Check]:
                 work.finish("failed", conclusive=False)
                 raise
             # A group that resumed from a checkpoint may have had no work left.
-            work.finish("finished", conclusive=train.report_call_index >= EARLY_REPORTS or not is_resumed)
+            work.finish("finished", conclusive=reports() >= EARLY_REPORTS or not is_resumed)
             return result
 
         ray_run(watched)
@@ -41,7 +44,7 @@ def prepare(plan: Plan) -> list[Check]:
     runner.run = run
     for name in ("get_checkpoint", "get_all_reported_checkpoints"):
         setattr(train, name, functools.partial(_asking, getattr(train, name)))
-    worker.check(plan, lambda: train.report_call_index)
+    worker.check(plan, reports)
     return worker.last_verdicts()
 
 
