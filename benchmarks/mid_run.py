@@ -39,8 +39,8 @@ class Chaos:
             note(f"{self._folder}/bugs", worker)
             raise ZeroDivisionError
         if event and first_time(f"{self._folder}/once {worker} {epoch}"):
-            note(f"{self._folder}/faults", time.time() + STALL_S * (event == "hangs"))
-            spoil(**FAULTS[event])
+            due = time.time() + STALL_S * (event == "hangs")
+            note(f"{self._folder}/faults", f"{due} {spoil(**FAULTS[event])}")
         steps(5)
 
     def began(self, worker, epoch, checkpoints):
@@ -56,7 +56,7 @@ class Chaos:
 
         def heard(text):
             if str(text).startswith(("[device-fault]", "[stalled]")) and "restart" not in str(text):
-                named.append(time.time())
+                named.append((time.time(), str(text).partition("\n")[0]))
 
         logging.getLogger("raygpu").addFilter(lambda record: heard(record.getMessage()) or True)
         logging.getLogger("raygpu").addHandler(logging.NullHandler())
@@ -64,8 +64,10 @@ class Chaos:
         with interrupted_after(PATIENCE_S), contextlib.suppress(SystemExit):
             yield figures
         wall, bugs = time.perf_counter() - start, notes(f"{self._folder}/bugs")
-        faults = sorted(map(float, notes(f"{self._folder}/faults")))
-        delays = [min((each - fault for each in named if each >= fault), default=None) for fault in faults]
+        faults = [(float(due), f"GPU {card},") for due, card in map(str.split, notes(f"{self._folder}/faults"))]
+        delays = [
+            min((at - due for at, text in named if at >= due and card in text), default=None) for due, card in faults
+        ]
         figures["wall time, s"] = f"{wall:.0f}" if wall < PATIENCE_S else f"cut off at {PATIENCE_S}"
         figures["faults met"] = len(faults)
         figures["checkpointed epochs repeated"] = len(notes(f"{self._folder}/repeated"))
@@ -161,7 +163,7 @@ def watching(bench, variant):
 
     os.environ.update(TUNE_RESULT_BUFFER_LENGTH="1000", TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1")
     bench.connect(1)
-    driver, sizes = psutil.Process(), {}
+    sizes = {}
 
     def watchers_s():
         own = [each for each in threading.enumerate() if each.name.startswith("raygpu-")]
@@ -181,7 +183,7 @@ def watching(bench, variant):
     class Sizes(tune.Callback):
         def on_trial_result(self, iteration, trials, trial, result, **info):
             if result["size"]:
-                sizes[result["training_iteration"]] = result["size"], driver.memory_info().rss
+                sizes[result["training_iteration"]] = result["size"], psutil.Process().memory_info().rss
 
     config = tune.RunConfig(storage_path=str(bench.folder), callbacks=[Sizes()], verbose=0)
     (result,) = raygpu.gpu_tuner(Trial, resources={"stall_timeout_s": STALL_S}, run_config=config).fit()

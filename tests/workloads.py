@@ -88,7 +88,7 @@ def hold(count):
 
 
 def spoil(**keys):
-    """Change the simulated card that this process computes on."""
+    """Change the simulated card that this process computes on. Returns its number."""
     import fcntl
     import json
 
@@ -98,9 +98,11 @@ def spoil(**keys):
     with path.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         machine = json.loads(path.read_text())
-        next(card for card in machine["gpus"] if card["uuid"] == own).update(keys)
+        number = [card["uuid"] for card in machine["gpus"]].index(own)
+        machine["gpus"][number].update(keys)
         path.with_suffix(".new").write_text(json.dumps(machine))
         path.with_suffix(".new").replace(path)
+    return number
 
 
 def first_time(path):
