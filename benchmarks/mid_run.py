@@ -19,10 +19,10 @@ from tests.workloads import compute, epochs, first_time, note, notes, spoil
 RETRYING = "plain Ray, max_failures=3"
 STALL_S, PATIENCE_S = 10, 180
 FAULTS = {
-    "dies": {"kernel": "ecc", "ecc_uncorrected": 1},
+    "dies": {"kernel": "ecc", "kernel_times": 10**9, "ecc_uncorrected": 1},
     "is lost": {"lost": True},
-    "hangs": {"kernel": "hang"},
-    "flakes": {"kernel": "ecc", "kernel_times": 1, "ecc_uncorrected": 1, "xids": [94]},
+    "hangs": {"kernel": "hang", "kernel_times": 10**9},
+    "flakes": {"kernel": "ecc"},
 }
 
 
@@ -40,7 +40,12 @@ class Chaos:
             raise ZeroDivisionError
         if event and first_time(f"{self._folder}/once {worker} {epoch}"):
             due = time.time() + STALL_S * (event == "hangs")
-            note(f"{self._folder}/faults", f"{due} {spoil(**FAULTS[event])}")
+            card, keys = spoil(), FAULTS[event]
+            if event == "flakes":  # one more kernel fails, and NVML shows it
+                times = 1 + sum(each.endswith(f" {card}") for each in notes(f"{self._folder}/faults"))
+                keys = {**keys, "kernel_times": times, "ecc_uncorrected": times, "xids": [94] * times}
+            note(f"{self._folder}/faults", f"{due} {card}")
+            spoil(**keys)
         steps(5)
 
     def began(self, worker, epoch, checkpoints):
@@ -154,7 +159,7 @@ def chaos_train(bench, variant):
     return {"epochs saved, of 12": len({path.read_text() for path in runs.glob("checkpoint*/epoch")}), **figures}
 
 
-@case(variants=(OURS,), rounds=1)
+@case(rounds=1)
 def watching(bench, variant):
     """One trial that trains for 30 s, and then makes 100,000 reports, with stall_timeout_s=10"""
     from ray import tune
@@ -186,7 +191,10 @@ def watching(bench, variant):
                 sizes[result["training_iteration"]] = result["size"], psutil.Process().memory_info().rss
 
     config = tune.RunConfig(storage_path=str(bench.folder), callbacks=[Sizes()], verbose=0)
-    (result,) = raygpu.gpu_tuner(Trial, resources={"stall_timeout_s": STALL_S}, run_config=config).fit()
+    if variant == OURS:
+        (result,) = raygpu.gpu_tuner(Trial, resources={"stall_timeout_s": STALL_S}, run_config=config).fit()
+    else:
+        (result,) = tune.Tuner(tune.with_resources(Trial, {"gpu": 1}), run_config=config).fit()
     worker_mb, driver_mb = ((last - first) / 1e6 for first, last in zip(sizes[20_000], sizes[100_000], strict=True))
     return {
         "CPU time of raygpu's threads, % of the steps' time": result.metrics["percent"],

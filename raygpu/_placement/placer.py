@@ -51,7 +51,6 @@ class Placer:
         self._resting: list[_Group] = []
         self._thread = ThreadPoolExecutor(1, "raygpu-steering")
         self._lease = Lease()
-        self._needed_at: dict[Request, float] = {}
         self._busy: set[Request] = set()
         self._steering: tuple[Request, OffLimits, Future[list[PlacementGroup]]] | None = None
         self._failed: dict[Request, tuple[float, object]] = {}
@@ -80,8 +79,7 @@ class Placer:
 
     def ask(self, request: Request) -> None:
         self._wanted[request] += 1
-        if self._wanted[request] > len(self._pending[request]):
-            self.poll()
+        self.poll()
 
     def withdraw(self, request: Request) -> None:
         self._wanted -= Counter([request])
@@ -178,11 +176,7 @@ class Placer:
             off_limits = self._pool.off_limits(request)
             group = steering.make_group(request, off_limits.nodes, self._pool.nodes(request))
             pending.append(_Group(group, request, off_limits, future=group.ready()))
-        if missing >= 0:
-            self._needed_at[request] = now
-        # A trial that takes a cached actor withdraws its request, and the next trial makes the same one at once.
-        is_due_again = pending and self._lent and not self._wanted and now - self._needed_at[request] < _LOOK_S
-        for _ in range(0 if is_due_again else -missing):
+        for _ in range(-missing):
             if pending:
                 remove_placement_group(pending.pop().group)
             elif not ready[0].steered or now - ready[0].since > _LINGER_S:
