@@ -117,7 +117,9 @@ def chaos_sweep(bench, variant):
             results = raygpu.gpu_tuner(trial, resources={"stall_timeout_s": STALL_S}, **options).fit()
         else:
             results = tune.Tuner(tune.with_resources(trial, {"gpu": 1}), **options).fit()
-    return {"good trials finished, of 98": results.num_terminated, **figures}
+    # Tune also calls a trial terminated that still hung when the run was cut off.
+    finished = sum(not each.error and (each.metrics or {}).get("epoch") == 2 for each in results)
+    return {"good trials finished, of 98": finished, **figures}
 
 
 @case(variants=(PLAIN, RETRYING, OURS), rounds=1, needs_faults=True)
