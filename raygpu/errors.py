@@ -56,6 +56,7 @@ FAULTS: dict[str, Kind] = {
     "cuda-error": Kind(Scope.MOMENT, "A CUDA call failed"),
     "gpu-unused": Kind(Scope.AFTERWARDS, "A reserved GPU was not used"),
     "late-setting": Kind(Scope.AFTERWARDS, "A CUDA setting came too late"),
+    "wall-time": Kind(Scope.AFTERWARDS, "Packing distorts what goes by wall time"),
     "stalled": Kind(Scope.AFTERWARDS, "No progress is being made"),
     "device-warning": Kind(Scope.AFTERWARDS, "NVML shows a bad sign"),
     "out-of-memory": Kind(Scope.AFTERWARDS, "CUDA ran out of memory"),

@@ -157,7 +157,12 @@ class GpuReport(_Record):
             return []
         lines = [f"Peak GPU memory of a worker: {rough_size(peak)}."]
         trials = [attempt for attempt in passed if attempt.worker.startswith("trial") and len(attempt.cards) == 1]
-        if len(trials) == len(passed) > 1 and 2 * sum(bool(card.peak_memory) for card in cards) > len(cards):
+        is_measured = self.spec.gpus_per_worker == "auto" and not self.spec.gpu_memory
+        if (
+            not is_measured
+            and len(trials) == len(passed) > 1
+            and 2 * sum(bool(card.peak_memory) for card in cards) > len(cards)
+        ):
             need = math.ceil(peak * _HEADROOM / _STEP) * _STEP
             fit = min(card.total_memory or 0 for card in cards) // (need + CONTEXT_ALLOWANCE)
             if fit * max(attempt.share for attempt in trials) >= 2:

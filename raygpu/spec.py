@@ -95,7 +95,7 @@ class GpuSpec(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     gpus_per_worker: Annotated[int | float | Literal["auto"], BeforeValidator(lambda v: _amount(v, "auto"))] | None = (
-        Field(None, description='A whole number, a fraction below 1, 0 for the CPU, or "auto" to pack by gpu_memory.')
+        Field(None, description='A whole number, a fraction below 1, 0 for the CPU, or "auto" to pack trials.')
     )
     num_workers: Annotated[int | Literal["all"], BeforeValidator(lambda v: _count(v, "all"))] | None = Field(
         None, description='Train workers or RLlib learners (0: the local learner), or "all" to fill the cards.'
@@ -218,8 +218,6 @@ def _clashes(given: Mapping[str, object]) -> list[tuple[str, str]]:
     auto = _word(given.get("gpus_per_worker")) == "auto"
     check = _check_mode(given.get("check", "worker"))
     clashes = []
-    if auto and "gpu_memory" not in given:
-        clashes.append(("gpus_per_worker", '"auto" derives the share from gpu_memory, which is not set'))
     if auto and check in ("subprocess", "off"):
         clashes.append(("check", 'gpus_per_worker="auto" caps torch in the worker itself, so it needs check="worker"'))
     return clashes

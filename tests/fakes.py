@@ -105,8 +105,8 @@ class Cluster:
         self.avoided |= {*cards, *(("node", str(card)) for card in self.allowed if nodes)}
         self.causes += [each for each in causes if each not in self.causes]
 
-    def has_cards(self, request):
-        return bool(self.usable())
+    def card_count(self, request):
+        return len(self.usable())
 
     def card_fails(self, group, plan):
         self.avoid([("node", str(card)) for card in group.cards if card in self.bad], [], [])

@@ -123,8 +123,8 @@ def test_rays_spellings_lead_to_the_right_field(name):
     assert "did you mean gpus_per_worker?" in refusal(**{name: 1})[name]
 
 
-def test_auto_needs_a_size_and_the_workers_own_check():
-    assert "gpu_memory" in refusal(gpus_per_worker="auto")["gpus_per_worker"]
+def test_auto_needs_no_size_but_the_workers_own_check():
+    assert GpuSpec(gpus_per_worker=" Auto").gpus_per_worker == "auto"
     assert 'check="worker"' in refusal(gpus_per_worker="auto", gpu_memory="1GiB", check="off")["check"]
 
 

@@ -9,7 +9,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -45,11 +45,13 @@ class Request:
     options: Mapping[str, Any] = field(default_factory=dict)
     limits: tuple[Limit, ...] = ()
     """Allow-lists that hold for this request alone."""
+    card: tuple[str, str] | None = None
+    """The one card that will do: its node's id, and Ray's id for it."""
 
     @cached_property
     def _key(self) -> str:
         parts = [sorted(each.items()) for each in (*self.bundles, *self.selectors)]
-        return repr((parts, self.strategy, self.options, self.limits))
+        return repr((parts, self.strategy, self.options, self.limits, self.card))
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -64,6 +66,10 @@ class Request:
     @cached_property
     def gpus(self) -> float:
         return total(self.bundles).get("GPU", 0)
+
+    def with_share(self, gpus: float) -> Request:
+        """The same, with this much in each bundle that has a GPU."""
+        return replace(self, bundles=[{**each, "GPU": gpus} if each.get("GPU") else each for each in self.bundles])
 
     def selector(self, index: int) -> Selector:
         return self.selectors[index] if index < len(self.selectors) else {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
 
@@ -24,6 +24,12 @@ class Mailbox(Protocol):
     def post(self, topic: str, event: object) -> None: ...
 
     def drain(self, topic: str) -> list[tuple[float, Any]]: ...
+
+    def publish(self, notes: Mapping[str, Any]) -> None:
+        """Leave a note for each of these keys, in place of all earlier ones."""
+
+    def exchange(self, topic: str, event: object, key: str) -> list[Any]:
+        """Post, and return the key's note if it has one."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,8 @@ class Check:
     driver: str | None = None
     in_driver: bool = False
     """CUDA failed in the user's own process, where that is final and no fresh process can take over."""
+    cards_after: tuple[Card, ...] = ()
+    """The cards once more, now with this process's context on them. Only its first check has that."""
 
     @property
     def attempt(self) -> AttemptId:
@@ -125,6 +133,41 @@ class Sample(OfAttempt):
 
 
 @dataclass(frozen=True)
+class Load(OfAttempt):
+    """What a packed trial holds, in bytes, and has done so far. The time is by its node's clock."""
+
+    time: float
+    peak: int
+    """Of torch's cache."""
+    overhead: int | None = None
+    """Its context, and what other libraries and its children hold. None where NVML does not show its pid."""
+    allocations: int = 0
+    reports: int = 0
+    host_memory: int = 0
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    """How a worker ran out of memory. `device` has the card as it was just afterwards."""
+
+    device: Device
+    time: float
+    held: int
+    asked: int
+    was_capped: bool = False
+
+
+@dataclass(frozen=True)
+class NodeReading:
+    node_id: str
+    time: float
+    cards: Mapping[str, tuple[Card, int | None]]
+    """By Ray's id, each with its utilisation."""
+    host_room: int
+    """The bytes of the node's own memory that can still be taken safely."""
+
+
+@dataclass(frozen=True)
 class Signs(OfAttempt):
     """What NVML newly shows of one of the worker's cards."""
 
@@ -144,6 +187,7 @@ class Failed(OfAttempt):
     names_hardware: bool = False
     """The error is one that no program can cause, such as an ECC error."""
     computed_wrongly: bool = False
+    shortfall: Shortfall | None = None
 
 
 @dataclass(frozen=True)
@@ -169,7 +213,7 @@ class InnerTrainer:
     bundles: tuple[dict[str, float], ...] = ()
 
 
-WorkerEvent = Check | Usage | Sample | Signs | Failed | AskedForCheckpoint | VariableSet | InnerTrainer
+WorkerEvent = Check | Usage | Sample | Load | Signs | Failed | AskedForCheckpoint | VariableSet | InnerTrainer
 
 
 @dataclass(frozen=True)

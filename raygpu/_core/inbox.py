@@ -22,11 +22,13 @@ from raygpu._core.events import (
     VariableSet,
     WorkerEvent,
 )
+from raygpu._core.packing.slots import Grant
 from raygpu._core.plan import Launch
 from raygpu._core.ports import Clock, Cluster
 from raygpu._core.recovery import Recovery
 from raygpu._core.running import Running, Worker
-from raygpu.errors import RayGpuError, error_for
+from raygpu._core.sweep import Sweep
+from raygpu.errors import Finding, RayGpuError, error_for
 from raygpu.spec import GpuSpec
 
 
@@ -47,6 +49,9 @@ class Inbox:
         self.recovery = Recovery(spec, cluster, self.running, emit, clock.time)
         self.launches: dict[str, Launch] = {}
         """By key. An event for any other comes too late."""
+        self.sweep: Sweep | None = None
+        self.grants: dict[Launch, tuple[Finding, Grant]] = {}
+        """For trials that have run out of memory, and could have more. That counts only if they fail of it."""
         self.losses = mailbox.losses
         self._inner_trainers: dict[str, Request] = {}
         self._may_deadlock = False
@@ -54,6 +59,9 @@ class Inbox:
     def forget(self, launch: Launch) -> None:
         key = launch.plan.key
         self.running.remove(launch)
+        self.grants.pop(launch, None)
+        if self.sweep:
+            self.sweep.remove(launch)
         self.recovery.take_cause(launch)
         self.checks.take(key, ended=True)
         self.launches.pop(key, None)
@@ -85,8 +93,10 @@ class Inbox:
         if (launch := self.launches.get(event.key)) is None:
             return
         arrived = arrived or self._clock.time()
+        if self.sweep and not isinstance(event, Check):
+            self.sweep.accept(launch, event)
         if isinstance(event, Failed):
-            self.recovery.failed(launch, self.running.find(event.attempt), event)
+            self._failed(launch, self.running.find(event.attempt), event)
         elif isinstance(event, OfAttempt):
             if worker := self.running.find(event.attempt):
                 self._from_started(worker, event, arrived)
@@ -100,8 +110,20 @@ class Inbox:
         elif self.checks.add(event, arrived):
             self._checked(launch, event, arrived)
 
+    def _failed(self, launch: Launch, worker: Worker | None, event: Failed) -> None:
+        if self.sweep and worker and event.shortfall and event.finding:
+            is_last = self.recovery.restarts.left(launch.unit) <= 1
+            if grant := self.sweep.more_room(launch, worker.check.node_id, event.shortfall, is_last=is_last):
+                self.grants[launch] = worker.about(event.finding, event.phase), grant
+                self.running.note(worker, self.grants[launch][0])
+                return
+        self.recovery.failed(launch, worker, event)
+
     def _checked(self, launch: Launch, check: Check, arrived: float) -> None:
-        if check.note:
+        self.grants.pop(launch, None)
+        if self.sweep:
+            self.sweep.accept(launch, check)
+        if check.note and not (self.sweep and not self.sweep.may_begin(launch)):
             self._emit(Said(f"{launch.label(check.role)} on {check.node} {check.note}"))
         if check.state == "done" and not check.faults:
             self.running.add(Worker(check, launch.label(check.role), launch, arrived))

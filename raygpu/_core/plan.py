@@ -11,6 +11,8 @@ from raygpu._core.events import Mailbox
 from raygpu._core.limits import Limit
 
 STALL_WARNING_S = 600.0
+MEASURED_SHARE = 0.01
+"""What a measured trial holds in Ray. A group's share is fixed, and the room that its trial needs is not."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,14 @@ class Plan:
     """Ray shows this worker its own cards only, and it takes the first. Ranks of a group see each other's too."""
     stall_s: float = STALL_WARNING_S
     """How long a worker may show no progress."""
+    is_packed: bool = False
+    """The worker tells its load, and is told its cap, as long as it runs."""
+    share: float | None = None
+    """The part of a card's memory that is kept for it, where that is not what it holds in Ray."""
+
+    @property
+    def part_of_card(self) -> float:
+        return min(self.gpus, 1) if self.share is None else self.share
 
     @property
     def sample_s(self) -> float:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
-from raygpu._core.capacity import Request
-from raygpu._core.events import Check, Fault
+from raygpu._core.capacity import Node, Request
+from raygpu._core.events import Check, Fault, NodeReading
 from raygpu._core.limits import Limit
 from raygpu._core.plan import CheckSettings, Plan
 from raygpu._core.policy import CardKey
+from raygpu._devices.nvml import Card
 from raygpu.errors import Finding
 
 Group = Any
@@ -26,7 +28,13 @@ class Placer(Protocol):
     @property
     def is_steering(self) -> bool: ...
 
-    def ask(self, request: Request) -> None: ...
+    def ask(self, request: Request, *, poll: bool = True) -> None: ...
+
+    def expect(self, requests: Counter[Request]) -> None:
+        """These wait for a card, and will be asked for later. They count as unmet, and an autoscaler hears of them."""
+
+    def is_blocked(self, request: Request) -> bool:
+        """For a request that names its card: whether other work has kept it from there for a while."""
 
     def withdraw(self, request: Request) -> None: ...
 
@@ -63,6 +71,28 @@ class Cluster(Protocol):
     def causes(self) -> list[Finding]:
         """Why cards and nodes are being avoided."""
 
+    @property
+    def driver(self) -> tuple[str, int]:
+        """The node id and pid of this process."""
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the run has device_ids="idle"."""
+
+    def card_count(self, request: Request) -> int: ...
+
+    def offer(self, request: Request) -> tuple[list[Node], dict[CardKey, tuple[str, Card]]]:
+        """All the nodes; and the cards that a request may use, each with its host, as they were first seen."""
+
+    def watch(self, cards: Mapping[CardKey, Card]) -> list[NodeReading]:
+        """Have these cards read now and then. Returns the readings that have come in."""
+
+    def keep_off(self, cards: Mapping[CardKey, str]) -> None:
+        """Place nothing on these cards, for these reasons, until the next call. They still count as the run's."""
+
+    def follow_idle(self, request: Request, copies: int | None) -> None:
+        """Claim cards that have come free, as far as `copies` of a request could use them."""
+
     def admit(self, request: Request, copies: int | None) -> None:
         """Raise if a request can never fit. `copies` of it are to run at once; None if that is unlimited."""
 
@@ -83,8 +113,6 @@ class Cluster(Protocol):
     def fits_without(self, request: Request, cards: Collection[CardKey], nodes: Collection[str]) -> bool: ...
 
     def avoid(self, cards: Collection[CardKey], nodes: Collection[str], causes: Collection[Finding]) -> None: ...
-
-    def has_cards(self, request: Request) -> bool: ...
 
     def card_fails(self, group: Group, plan: Plan) -> bool:
         """Check a group's one card, and avoid it if it fails."""

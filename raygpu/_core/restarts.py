@@ -47,12 +47,15 @@ class Restarts:
         """By unit."""
         self._strikes: Counter[CardKey] = Counter()
 
+    def left(self, unit: Hashable) -> int:
+        return self._most - self.counts[unit]
+
     def decide(self, unit: Hashable, work: Work, cause: Cause, how_to_resume: str) -> NextStep:
         if work.has_saved and cause.taints_results:
             return NextStep(error=error_for(cause.findings, _TAINTED))
         if work.has_saved and not work.can_resume:
             return NextStep(error=error_for(cause.findings, _CANNOT_RESUME))
-        if self.counts[unit] >= self._most:
+        if self.left(unit) <= 0:
             note = f"max_restarts={self._most} allows no further restart. {how_to_resume}"
             return NextStep(error=error_for(cause.findings, note), ray_may_retry=True)
         self.counts[unit] += 1

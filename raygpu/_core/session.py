@@ -23,11 +23,13 @@ from raygpu._core.events import (
     Warned,
 )
 from raygpu._core.inbox import Inbox
-from raygpu._core.plan import STALL_WARNING_S, CheckSettings, Launch, Plan
+from raygpu._core.plan import MEASURED_SHARE, STALL_WARNING_S, CheckSettings, Launch, Plan
 from raygpu._core.policy import Decision, Policy, exonerated
 from raygpu._core.ports import Clock, Cluster
-from raygpu._core.restarts import NextStep
+from raygpu._core.restarts import Cause, NextStep
+from raygpu._core.sweep import Sweep
 from raygpu._core.waiting import Waiting
+from raygpu._devices.sizes import rough_size
 from raygpu.errors import Finding, RayGpuError, Scope, error_for, listed
 from raygpu.spec import GpuSpec
 
@@ -60,12 +62,23 @@ class Session:
 
     # What a unit gets.
 
-    def gpus(self, setting: float | str | None, accelerator_type: str | None) -> float:
-        """What a worker gets, given the settled `gpus_per_worker`."""
+    def begin_sweep(self) -> Sweep:
+        """For a run whose units are trials."""
+        self._inbox.sweep = Sweep(self.spec, self.cluster, self._mailbox, self._emit, self._clock, self.read)
+        return self._inbox.sweep
+
+    def gpus(self, setting: float | str | None, accelerator_type: str | None, *, is_alone: bool = True) -> float:
+        """What a worker gets, given the settled `gpus_per_worker`. `is_alone`: no other of its unit holds a GPU."""
         if self.on_cpu:
             return 0
         if not isinstance(setting, str):
             return 1 if setting is None else setting
+        if self.spec.gpu_memory is None:
+            if self._inbox.sweep and is_alone:
+                return MEASURED_SHARE
+            text = 'only trials with one GPU process each are measured, so "auto" means a whole card for each worker.'
+            self.running.once("auto", Said(text))
+            return 1
         return self.cluster.share(one_card(accelerator_type), self._await_a_card)
 
     def fill(self, one: Request) -> int:
@@ -84,7 +97,9 @@ class Session:
     def announce(self, who: str, gpus: float, request: Request | None, remark: str = "") -> None:
         """Log the plan, in one line."""
         where = "on the CPU"
-        if gpus and request:
+        if gpus == MEASURED_SHARE and request and self.spec.gpus_per_worker == "auto" and not self.spec.gpu_memory:
+            where = f"packed by what they are measured to need, on {self.cluster.description(request)}"
+        elif gpus and request:
             where = f"with {gpus:g} GPU{'s' * (gpus > 1)} each, on {self.cluster.description(request)}"
         elif not (remark or self.on_cpu) and self.spec.device_ids:
             remark = ", as was chosen, so device_ids does not apply"
@@ -237,7 +252,7 @@ class Session:
         """Cards may be left that are too few for the request, and untried. Only `fallback` needs to know of them."""
         is_hardware = all(each.scope not in (Scope.REQUEST, Scope.PLACEMENT) for each in findings)
         one = replace(one_card(request.accelerator_type), limits=request.limits)
-        while self.cluster.has_cards(one) and self.spec.fallback == "cpu" and is_hardware:
+        while self.cluster.card_count(one) and self.spec.fallback == "cpu" and is_hardware:
             launch = self.launch(None, 1, one, mode="subprocess", mailbox=None, watch_use=False)
             try:
                 launch.group = self.waiting.acquire(launch.request, _SPARE_WAIT_S)
@@ -246,19 +261,19 @@ class Session:
             finally:
                 self.waiting.withdraw()
                 self.release(launch)
-        return not self.cluster.has_cards(one)
+        return not self.cluster.card_count(one)
 
     # Workers that have started.
 
     def reported(self, launch: Launch) -> None:
         launch.work.reported_at = self._clock.time()
 
-    def next_step(self, launch: Launch) -> NextStep | None:
+    def next_step(self, launch: Launch, *, has_failed: bool = False) -> NextStep | None:
         """For work that has failed or come to its end, as of the last `read`. None while its cards are being tried."""
         if self.recovery.must_wait(launch):
             return None
         if (cause := self.recovery.take_cause(launch)) is None:
-            return NextStep()
+            return self._with_more_room(launch) if has_failed else NextStep()
         first = cause.findings[0]
         step = self.recovery.restarts.decide(launch.unit, launch.work, cause, self.how_to_resume)
         if step.error:
@@ -272,6 +287,24 @@ class Session:
         else:
             count = f"{self.recovery.restarts.counts[launch.unit]} of {self.spec.max_restarts}"
             self.say(f"[{first.code}] {first.place}: restarting ({count}), from the latest checkpoint if there is one.")
+        return step
+
+    def _with_more_room(self, launch: Launch) -> NextStep:
+        """A trial that is not restarted keeps its own error."""
+        if not (self._inbox.sweep and launch in self._inbox.grants):
+            return NextStep()
+        finding, grant = self._inbox.grants.pop(launch)
+        step = self.recovery.restarts.decide(launch.unit, launch.work, Cause([finding]), "")
+        if step.error:
+            self.say(f"[{finding.code}] {finding.place}: {step.error.note.strip()}")
+            self.running.once(finding.code, Warned((finding,)))
+            return NextStep()
+        self._inbox.sweep.grant(launch, grant)
+        count = f"{self.recovery.restarts.counts[launch.unit]} of {self.spec.max_restarts}"
+        self.say(
+            f"[{finding.code}] {finding.place}: it needs {rough_size(grant.needed)} or more. Restarting with more room "
+            f"({count}), from the latest checkpoint if there is one."
+        )
         return step
 
     def await_cause(self, launch: Launch) -> None:

@@ -3,23 +3,57 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from raygpu._core.capacity import Request
 from raygpu._core.events import Emit, Said
 from raygpu._core.ports import Clock, Cluster, Group
 from raygpu.errors import fault
 
-_POLL_S = 0.02
+_POLL_S, _IDLE_POLL_S = 0.02, 1.0
 _FIRST_NOTICE_S, _NOTICE_S = 5.0, 30.0
 _LEAST_WAIT_S = 3.0  # placing takes a moment even when the cards are free
 
 
+class Patience:
+    """One wait at a time: it is told of now and then, and ends after wait_timeout_s."""
+
+    def __init__(
+        self, timeout_s: float | None, emit: Callable[[Said], None], clock: Clock, first_s: float = _FIRST_NOTICE_S
+    ) -> None:
+        self._timeout_s, self._emit, self._clock, self._first_s = timeout_s, emit, clock, first_s
+        self._since: float | None = None
+        self._next_notice = 0.0
+
+    def reset(self) -> None:
+        self._since = None
+
+    def spend(self, reason: Callable[[], str], fix: str, *, may_expire: bool = True) -> None:
+        """Call it again and again while the wait lasts. Raises `wait-timeout`."""
+        now = self._clock.monotonic()
+        if self._since is None:
+            self._since, self._next_notice = now, now + self._first_s
+        waited, limit = now - self._since, self._timeout_s
+        if limit is not None and waited > max(limit, _LEAST_WAIT_S) and may_expire:
+            raise fault("wait-timeout", f"after {limit:g} s, {reason()}", fix)
+        if now >= self._next_notice:
+            self._next_notice = now + _NOTICE_S
+            self._emit(Said(f"waiting{f' for {waited:.0f} s' * (waited >= 1)}: {reason()}"))
+
+
+def await_idle(timeout_s: float | None, emit: Callable[[Said], None], why_not: Callable[[], str | None]) -> None:
+    """For device_ids="idle". `why_not` tries to claim cards, and returns None once it has enough."""
+    patience = Patience(timeout_s, emit, clock := Clock(), first_s=0)
+    while reason := why_not():
+        patience.spend(reason.__str__, "wait until more cards are idle, raise wait_timeout_s, or name cards to share.")
+        clock.sleep(_IDLE_POLL_S)
+
+
 class Waiting:
     def __init__(self, timeout_s: float | None, cluster: Cluster, emit: Emit, clock: Clock) -> None:
-        self._timeout_s, self._cluster, self._emit, self._clock = timeout_s, cluster, emit, clock
+        self._cluster, self._clock, self._patience = cluster, clock, Patience(timeout_s, emit, clock)
         self._asked: Request | None = None
-        self._since: float | None = None
-        self._next_notice = self._not_before = 0.0
+        self._not_before = 0.0
 
     def pause(self, seconds: float) -> None:
         """Keep workers from starting for this long."""
@@ -73,17 +107,10 @@ class Waiting:
 
     def _update(self, request: Request | None) -> None:
         """Takes what the run is stuck on. Raises `wait-timeout`."""
-        now = self._clock.monotonic()
         if request is None:
-            self._since = None
+            self._patience.reset()
             return
         self._cluster.verify_limits()
-        if self._since is None:
-            self._since, self._next_notice = now, now + _FIRST_NOTICE_S
-        waited, limit = now - self._since, self._timeout_s
-        if limit is not None and waited > max(limit, _LEAST_WAIT_S) and not self._cluster.placer.is_steering:
-            fix = "see what holds them (`ray status`), ask for less, or raise wait_timeout_s."
-            raise fault("wait-timeout", f"after {limit:g} s, {self._cluster.shortage(request)}", fix)
-        if now >= self._next_notice:
-            self._next_notice = now + _NOTICE_S
-            self._emit(Said(f"waiting for {waited:.0f} s: {self._cluster.shortage(request)}"))
+        fix = "see what holds them (`ray status`, `nvidia-smi`), ask for less, or raise wait_timeout_s."
+        may_expire = not self._cluster.placer.is_steering
+        self._patience.spend(lambda: self._cluster.shortage(request), fix, may_expire=may_expire)

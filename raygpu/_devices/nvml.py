@@ -45,6 +45,7 @@ class Holder:
     pid: int
     used: int | None = None
     command: str | None = None
+    parents: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         details = ", ".join(filter(None, [self.command, rough_size(self.used) if self.used else None]))
@@ -204,6 +205,13 @@ def query(call: Callable[..., Any], *args: object) -> Any:
         return None
 
 
+def utilization(card: Card) -> int | None:
+    """The percentage of the last moment in which some kernel was running."""
+    handle = query(handle_of, card) if _is_usable() else None
+    rates = handle and query(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    return int(rates.gpu) if rates else None
+
+
 def ecc_errors(handle: Any) -> int | None:
     """The uncorrected ones, since the driver was loaded."""
     kind, counter = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
@@ -244,7 +252,17 @@ def _described(card: Card, handle: Any) -> Card:
 
 
 def _holders(processes: list[Any] | None) -> tuple[Holder, ...]:
-    return tuple(Holder(each.pid, each.usedGpuMemory, _command(each.pid)) for each in processes or ())
+    return tuple(
+        Holder(each.pid, each.usedGpuMemory, _command(each.pid), _parents(each.pid)) for each in processes or ()
+    )
+
+
+def _parents(pid: int) -> tuple[int, ...]:
+    import psutil  # late, as most cards have no holder, and the command line starts sooner without it
+
+    with contextlib.suppress(psutil.Error):
+        return tuple(each.pid for each in psutil.Process(pid).parents())
+    return ()
 
 
 def _command(pid: int) -> str | None:

@@ -1,4 +1,4 @@
-"""A report's file on a pyarrow file system, which may be local, a bucket, or the user's own."""
+"""A run's files on a pyarrow file system, which may be local, a bucket, or the user's own."""
 
 from __future__ import annotations
 
@@ -20,35 +20,23 @@ def read(filesystem: Any, path: str) -> GpuReport:
         return GpuReport.parse(file.read())
 
 
-class ReportFile:
+class WholeFile:
     """File systems raise what they like, so callers catch any exception from these methods."""
 
-    def __init__(self, filesystem: Any, folder: str) -> None:
+    def __init__(self, filesystem: Any, folder: str, name: str) -> None:
         self._filesystem = filesystem
-        self.path = posixpath.join(folder, FILE_NAME)
+        self.path = posixpath.join(folder, name)
         self._can_move = True
 
-    def read(self) -> GpuReport | None:
-        """None if there is no file."""
-        return read(self._filesystem, self.path) if self._filesystem.get_file_info(self.path).is_file else None
+    def read_bytes(self, most: int) -> bytes | None:
+        """Its start, or None if there is no file."""
+        if not self._filesystem.get_file_info(self.path).is_file:
+            return None
+        with self._filesystem.open_input_stream(self.path) as file:
+            return bytes(file.read(most))
 
-    def set_aside(self) -> str:
-        """Keep the file under another name, which is returned."""
-        aside = f"{self.path}.{int(time.time())}.old"
-        if not self._moved(self.path, aside):
-            with (
-                self._filesystem.open_input_stream(self.path) as old,
-                self._filesystem.open_output_stream(aside) as new,
-            ):
-                shutil.copyfileobj(old, new)
-        return aside
-
-    def write(self, report: GpuReport) -> None:
+    def write_bytes(self, data: bytes) -> None:
         """Where files can be moved, the old one is replaced in one step, so that a kill never leaves half a file."""
-        try:
-            data = report.model_dump_json().encode()
-        except ValueError:  # Pydantic is five times as fast, but refuses the surrogates of a name that is not UTF-8
-            data = json.dumps(report.model_dump()).encode()
         self._filesystem.create_dir(posixpath.dirname(self.path))
         if self._can_move:
             partial = f"{self.path}.{uuid.uuid4().hex[:8]}.tmp"
@@ -77,3 +65,30 @@ class ReportFile:
     def _discard(self, path: str) -> None:
         with contextlib.suppress(Exception):
             self._filesystem.delete_file(path)
+
+
+class ReportFile(WholeFile):
+    def __init__(self, filesystem: Any, folder: str) -> None:
+        super().__init__(filesystem, folder, FILE_NAME)
+
+    def read(self) -> GpuReport | None:
+        """None if there is no file."""
+        return read(self._filesystem, self.path) if self._filesystem.get_file_info(self.path).is_file else None
+
+    def set_aside(self) -> str:
+        """Keep the file under another name, which is returned."""
+        aside = f"{self.path}.{int(time.time())}.old"
+        if not self._moved(self.path, aside):
+            with (
+                self._filesystem.open_input_stream(self.path) as old,
+                self._filesystem.open_output_stream(aside) as new,
+            ):
+                shutil.copyfileobj(old, new)
+        return aside
+
+    def write(self, report: GpuReport) -> None:
+        try:
+            data = report.model_dump_json().encode()
+        except ValueError:  # Pydantic is five times as fast, but refuses the surrogates of a name that is not UTF-8
+            data = json.dumps(report.model_dump()).encode()
+        self.write_bytes(data)

@@ -61,6 +61,7 @@ class Run:
         pool = Pool(self.spec, DriverMask.here(driver.flags.inherited))
         self.in_ray.callback(pool.close)
         self.cluster = Cluster(self.spec, pool, self.reporter.emit, driver.flags.on_claim)
+        self.in_ray.callback(self.cluster.watch.close)
         self.session = Session(self.spec, self.cluster, self._mailbox, self.reporter.emit)
         self.in_ray.callback(self.session.raise_error)
         self.in_ray.callback(self.session.close)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -12,6 +13,7 @@ import ray
 
 from raygpu._core.capacity import ACCELERATOR
 from raygpu._core.limits import Excluded, Pin, allows, ids_for_node, names_node
+from raygpu._core.waiting import await_idle
 from raygpu._devices import uuid_mask
 from raygpu._devices.environment import set_variables
 from raygpu._devices.idle import Claims
@@ -30,18 +32,27 @@ from raygpu.errors import error_for, fault, listed
 from raygpu.spec import GpuSpec
 
 
-def init(*, device_ids: object = None, exclude_device_ids: object = None, **ray_init_arguments: Any) -> Any:
+def init(
+    *,
+    device_ids: object = None,
+    exclude_device_ids: object = None,
+    wait_timeout_s: float | None = None,
+    **ray_init_arguments: Any,
+) -> Any:
     """`ray.init`, with an allow-list and exclusions that hold for every raygpu run until `ray.shutdown()`.
 
     A cluster that this call starts owns only those cards, and this process sees no others. The wrappers call
-    this themselves when Ray is not running. Returns what `ray.init` does.
+    this themselves when Ray is not running. Returns what `ray.init` does. With device_ids="idle" and no idle
+    card it waits, for `wait_timeout_s` at most.
     """
-    spec = GpuSpec(device_ids=device_ids, exclude_device_ids=exclude_device_ids)
-    return start(Selection(spec.device_ids, spec.exclude_device_ids), ray_init_arguments)
+    spec = GpuSpec(device_ids=device_ids, exclude_device_ids=exclude_device_ids, wait_timeout_s=wait_timeout_s)
+    return start(Selection(spec.device_ids, spec.exclude_device_ids), ray_init_arguments, wait_s=spec.wait_timeout_s)
 
 
-def start(chosen: Selection, arguments: dict[str, Any], timeout_s: float | None = None) -> Any:
-    """`timeout_s` is a run's check_timeout_s."""
+def start(
+    chosen: Selection, arguments: dict[str, Any], timeout_s: float | None = None, wait_s: float | None = None
+) -> Any:
+    """`timeout_s` is a run's check_timeout_s, and `wait_s` limits the wait for an idle card."""
     hooks.require(private.HOOKS)
     ray_init = getattr(ray.init, "raygpu_original", ray.init)  # under `raygpu run`, ray.init leads here
     from_flags = GpuSpec(**driver.flags.values)
@@ -58,7 +69,8 @@ def start(chosen: Selection, arguments: dict[str, Any], timeout_s: float | None 
     for_job = replace(chosen, device_ids="idle") if from_flags.device_ids == "idle" else chosen
     if not ray.is_initialized() and not private.would_attach(arguments):
         with contextlib.ExitStack() as undoing:
-            context = _start_cluster(chosen, arguments, ray_init, undoing, timeout_s or from_flags.check_timeout_s)
+            timeout_s, wait_s = timeout_s or from_flags.check_timeout_s, from_flags.wait_timeout_s or wait_s
+            context = _start_cluster(chosen, arguments, ray_init, undoing, timeout_s, wait_s)
             private.after_shutdown(undoing.pop_all().close)
         if for_job != chosen:
             job.set_for_job(for_job)
@@ -118,6 +130,7 @@ def _start_cluster(
     ray_init: Callable[..., Any],
     undoing: contextlib.ExitStack,
     timeout_s: float,
+    wait_s: float | None,
 ) -> Any:
     claims = Claims()
     undoing.callback(claims.release)
@@ -127,7 +140,8 @@ def _start_cluster(
         for_ray.callback(uuid_mask.bind({}, machine))
         granted = machine.granted()
         pinned = chosen != Selection() and bool(granted)
-        cards = _chosen_cards(machine, granted, chosen, claims, arguments.get("num_gpus")) if pinned else granted
+        claim_idle = functools.partial(_idle, machine, claims, arguments.get("num_gpus"), wait_s)
+        cards = _chosen_cards(machine, granted, chosen, claim_idle) if pinned else granted
         cards = [card for card in cards if not card.lost]
         # CUDA skips a lost card, which shifts every later number, and Slurm may have left other jobs' cards in sight.
         rewrite = pinned or any(card.lost or machine.slurm_withholds(card) for card in machine.cards)
@@ -148,7 +162,7 @@ def _start_cluster(
 
 
 def _chosen_cards(
-    machine: Machine, granted: list[Card], chosen: Selection, claims: Claims, most: int | None
+    machine: Machine, granted: list[Card], chosen: Selection, claim_idle: Callable[[list[Card]], list[Card]]
 ) -> list[Card]:
     cards = (
         granted
@@ -166,7 +180,7 @@ def _chosen_cards(
                 "exclude fewer, or set gpus_per_worker=0 for the CPU.",
             )
     if chosen.device_ids == "idle":
-        return _idle(machine, cards, claims, most)
+        return claim_idle(cards)
     if lost := [card for card in cards if card.lost and chosen.device_ids]:
         raise error_for([replace(diagnosis.lost_card(), node=machine.host, device=card.id) for card in lost])
     return cards
@@ -185,13 +199,23 @@ def _local_cards(machine: Machine, pin: Pin) -> list[Card]:
     return machine.select(ids, machine.on_offer(ids))
 
 
-def _idle(machine: Machine, cards: list[Card], claims: Claims, most: int | None) -> list[Card]:
-    taken, reasons = claims.take(cards, most, [os.getpid()])
-    if not taken:
-        raise fault(
-            "insufficient-resources", f"no card is idle: {'; '.join(reasons)}.", "wait, or name cards to share."
-        )
-    say(idle_text(machine, taken, reasons))
+def _idle(machine: Machine, claims: Claims, most: int | None, wait_s: float | None, cards: list[Card]) -> list[Card]:
+    taken: list[Card] = []
+
+    def why_not() -> str | None:
+        taken[:], reasons = claims.take(cards, most, [os.getpid()])
+        if taken:
+            say(idle_text(machine, taken, reasons))
+            return None
+        if most == 0 or all(card.lost for card in cards):
+            raise fault(
+                "insufficient-resources",
+                f"no card can become idle: {'; '.join(reasons) or 'num_gpus=0'}.",
+                "name cards that work.",
+            )
+        return f"no card is idle; {'; '.join(reasons)}."
+
+    await_idle(wait_s, lambda notice: say(notice.text), why_not)
     return taken
 
 

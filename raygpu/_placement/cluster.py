@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+import os
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 import ray
 from ray.util.placement_group import PlacementGroup
 
 from raygpu._core import capacity
-from raygpu._core.capacity import Request
+from raygpu._core.capacity import Node, Request
 from raygpu._core.checks import hung
 from raygpu._core.events import Emit, Said
 from raygpu._core.limits import Excluded, Limit
-from raygpu._core.plan import Plan
+from raygpu._core.plan import MEASURED_SHARE, Plan
 from raygpu._core.policy import CardKey
+from raygpu._core.waiting import await_idle
 from raygpu._devices.ids import Ids
 from raygpu._devices.mask import MASK
+from raygpu._devices.nvml import Card
 from raygpu._devices.sizes import CONTEXT_ALLOWANCE, rough_size
 from raygpu._placement import allow_list, deadlock, retest, steering
-from raygpu._placement.idle import claim_idle
+from raygpu._placement.idle import claim_idle, give_up_claims, would_fit_if_idle
 from raygpu._placement.placer import Placer
 from raygpu._placement.pool import Pool
+from raygpu._placement.watch import Watch
 from raygpu._ray.shipping import call_in
 from raygpu._worker import check as worker
 from raygpu._worker import diagnosis
@@ -29,6 +34,7 @@ from raygpu.errors import Finding, RayGpuError, error_for, listed
 from raygpu.spec import GpuSpec
 
 _MOST_TO_DIAGNOSE = 4
+_CLAIM_EVERY_S = 2.0
 
 
 class Cluster:
@@ -37,7 +43,9 @@ class Cluster:
     def __init__(self, spec: GpuSpec, pool: Pool, emit: Emit, on_claim: Callable[[Ids], None] | None = None) -> None:
         """`on_claim` hears of the idle cards that have been claimed on this process's node."""
         self._spec, self.pool, self._emit, self._on_claim = spec, pool, emit, on_claim
-        self.placer = Placer(pool)
+        self.placer, self.watch = Placer(pool), Watch()
+        self.driver = ray.get_runtime_context().get_node_id(), os.getpid()
+        self._next_claim = 0.0
         self.packing: dict[str | None, tuple[float, int | None]] = {}
         """By model: a worker's share of a card, and its cap in bytes."""
         self._admitted: set[tuple[Request, int]] = set()
@@ -53,8 +61,26 @@ class Cluster:
     def verify_limits(self) -> None:
         self.pool.verify_limits()
 
-    def has_cards(self, request: Request) -> bool:
-        return bool(self.pool.card_count(request))
+    @property
+    def is_idle(self) -> bool:
+        return self.pool.claimed is not None
+
+    def card_count(self, request: Request) -> int:
+        return self.pool.card_count(request)
+
+    def offer(self, request: Request) -> tuple[list[Node], dict[CardKey, tuple[str, Card]]]:
+        self.pool.start_surveying()
+        index, bundle = next((n, each) for n, each in enumerate(request.bundles) if each.get("GPU"))
+        nodes = [n for n in self.pool.nodes(request) if capacity.slots([n], bundle, request.selector(index))]
+        return self.pool.all_nodes(), {
+            (node.id, ray_id): (self.pool.surveys[node.id].machine.host, card)
+            for node in nodes
+            for ray_id, card in self.pool.usable_cards(node.id, request).items()
+        }
+
+    def keep_off(self, cards: Mapping[CardKey, str]) -> None:
+        self.pool.kept_off = cards
+        self.pool.changed()
 
     def avoid(self, cards: Collection[CardKey], nodes: Collection[str], causes: Collection[Finding]) -> None:
         self.pool.avoid(cards, nodes, causes)
@@ -67,7 +93,7 @@ class Cluster:
 
     def fits_without(self, request: Request, cards: Collection[CardKey], nodes: Collection[str]) -> bool:
         self.pool.refresh()
-        self._claim(request, 1, cards, nodes)
+        self._tell(self._claim(request, 1, cards, nodes))
         return capacity.misfit(request, self.pool.nodes(request, cards, nodes)) is None
 
     def card_fails(self, group: PlacementGroup, plan: Plan) -> bool:
@@ -83,18 +109,51 @@ class Cluster:
         copies: int | None,
         less_cards: Collection[CardKey] = (),
         less_nodes: Collection[str] = (),
-    ) -> None:
+        *,
+        more: bool = False,
+    ) -> list[str]:
         if request.accelerator_type or request.limits:
             self.pool.start_surveying()
-        lines = claim_idle(self.pool, request, copies, less_cards, less_nodes)
-        for line in lines:
+        if self._spec.gpus_per_worker == "auto" and request.gpus == MEASURED_SHARE:  # each begins with a card
+            request = request.with_share(1)
+        return claim_idle(self.pool, request, copies, less_cards, less_nodes, more=more)
+
+    def _tell(self, claims: Sequence[str]) -> None:
+        for line in claims:
             self._emit(Said(line))
-        if lines and self.pool.claimed and self._on_claim:
-            self._on_claim(self.pool.claimed.ids.get(ray.get_runtime_context().get_node_id(), ()))
+        if claims and self.pool.claimed and self._on_claim:
+            self._on_claim(self.pool.claimed.ids.get(self.driver[0], ()))
+
+    def _lacks_idle_cards(self, request: Request) -> bool:
+        is_short = self.is_idle and bool(request.gpus and capacity.misfit(request, self.pool.nodes(request)))
+        return is_short and not self.causes and would_fit_if_idle(self.pool, request)
+
+    def _claim_or_wait(self, request: Request, copies: int | None) -> None:
+        """A sweep that is under way does not wait here: it claims cards as they come free."""
+        claims = self._claim(request, copies)
+
+        def why_not() -> str | None:
+            if self._lacks_idle_cards(request):
+                give_up_claims(self.pool)
+                self.pool.refresh()
+                claims[:] = self._claim(request, copies, more=True)
+            if not (self.pool.claimed and self._lacks_idle_cards(request)):
+                return None
+            give_up_claims(self.pool)
+            return f"too few cards are idle; {listed(self.pool.claimed.passed_over, 10, '; ')}."
+
+        if not self.placer.in_use:
+            await_idle(self._spec.wait_timeout_s, self._emit, why_not)
+        self._tell(claims)
+
+    def follow_idle(self, request: Request, copies: int | None) -> None:
+        if time.monotonic() >= self._next_claim:
+            self._tell(self._claim(request, copies, self.pool.kept_off, more=True))
+            self._next_claim = time.monotonic() + _CLAIM_EVERY_S
 
     def claim_all(self, request: Request) -> None:
         self.pool.refresh()
-        self._claim(request, None)
+        self._claim_or_wait(request, None)
 
     def room_for(self, request: Request) -> int:
         self.pool.refresh()
@@ -123,8 +182,9 @@ class Cluster:
         """The root cause comes first in the error. A cluster that can grow is not refused."""
         if (key := (request, len(self.causes))) in self._admitted:
             return
-        self._claim(request, copies)
-        if (problem := capacity.misfit(request, self.pool.nodes(request))) and not self.pool.can_grow():
+        self._claim_or_wait(request, copies)
+        problem = capacity.misfit(request, self.pool.nodes(request))
+        if problem and not (self._lacks_idle_cards(request) or self.pool.can_grow()):
             raise self._refusal(request, Finding("insufficient-resources", problem.found, problem.fix))
         self._admitted.add(key)
 
@@ -141,8 +201,6 @@ class Cluster:
             silent = [node.name for node in pool.all_nodes() if node.id in pool.silent]
             findings += [replace(hung(self._spec.check_timeout_s), node=name) for name in silent]
             return error_for(findings, no_usable_gpu=True)
-        if pool.claimed and pool.claimed.passed_over:
-            finding = replace(finding, fix="wait until more cards are idle, or name cards to share.")
         return error_for([replace(finding, found=finding.found + self._why_fewer(request))])
 
     def _why_fewer(self, request: Request) -> str:
@@ -184,6 +242,10 @@ class Cluster:
         text = f"needed {request}; free in Ray: {capacity.bundle_text(free, [n for n in needed if ':' not in n])}"
         if request.gpus and (off_limits.cards or off_limits.nodes):
             text += f", but this run may use only {self.description(request)}"
+        if request.gpus and self.pool.kept_off:
+            return f"{text}, and {listed(list(self.pool.kept_off.values()), 4, '; ')}."
+        if self._lacks_idle_cards(request):
+            return f"{text}. No more are idle."
         if capacity.misfit(request, nodes):
             return f"{text}. " + ("The autoscaler has to add a node." if self.pool.can_grow() else "A node has left.")
         return f"{text}. " + ("It is being placed." if self.placer.is_steering else "Other work holds the rest.")

@@ -32,20 +32,25 @@ def claim_idle(
     copies: int | None = 1,
     less_cards: Collection[CardKey] = (),
     less_nodes: Collection[str] = (),
+    *,
+    more: bool = False,
 ) -> list[str]:
     """Claim idle cards for `copies` of a request, or all for None. Returns what to tell the user.
 
-    After the first time, it claims only what one copy lacks. The cards and nodes given do not count.
+    After the first time, it claims only what one copy lacks, unless `more` is set.
+    The cards and nodes given do not count.
     """
     claimed = pool.claimed
     if claimed is None or not request.gpus:
         return []
     nodes = pool.nodes(request, less_cards, less_nodes)
-    if claimed.ids and not capacity.misfit(request, nodes):
+    if claimed.ids and not more and not capacity.misfit(request, nodes):
         return []
-    most, together, most_on_a_node = _cards_for(request, copies if not claimed.ids else 1)
+    most, together, most_on_a_node = _cards_for(request, copies if more or not claimed.ids else 1)
     have = {node.id: int(node.resources["GPU"]) if claimed.ids else 0 for node in nodes}
-    offered = {node.id: pool.unclaimed(node.id, request) for node in nodes if node.id not in less_nodes}
+    offered = {
+        node.id: pool.unclaimed(node.id, request) for node in nodes if node.id not in {*less_nodes, *claimed.silent}
+    }
     fitting = [n.id for n in nodes if n.id in offered and _can_host(n, have[n.id] + len(offered[n.id]), request)]
     if not fitting and not claimed.ids:  # the request is about to be refused, or to get new nodes
         pool.claimed = None
@@ -61,22 +66,46 @@ def claim_idle(
         wanted = min(min(missing + counted(node_id), most_on_a_node) - have[node_id], len(offered[node_id]))
         if missing <= 0 or wanted <= 0:
             continue
-        cards = _free_in_ray_first(pool, node_id, offered[node_id], free.get(node_id, {}).get("GPU", 0))
-        claimed.holders.append(holder := _holder_on(node_id))
-        future = holder.take.remote(cards, int(wanted), [os.getpid()] if node_id == here else [])
+        cards, is_first = list(offered[node_id].values()), node_id not in claimed.holders
+        if is_first or not more:
+            cards = _free_in_ray_first(pool, node_id, offered[node_id], free.get(node_id, {}).get("GPU", 0))
+        claimed.holders[node_id] = claimed.holders.get(node_id) or _holder_on(node_id)
+        future = claimed.holders[node_id].take.remote(cards, int(wanted), [os.getpid()] if node_id == here else [])
         wait_for({node_id: future}, pool.patience_s)
         try:
             taken, reasons = ray.get(future, timeout=0)
         except (ray.exceptions.GetTimeoutError, ray.exceptions.RayActorError):
             taken, reasons = [], ["the node has left, or its driver hangs"]
-        claimed.passed_over += [each for each in reasons if each not in claimed.passed_over]
+            claimed.silent.add(node_id)
+        claimed.reasons[node_id] = reasons
         claimed.ids[node_id] = (*claimed.ids.get(node_id, ()), *(card.id for card in taken))
         have[node_id] += len(taken)
         for card in taken:
             job.note_idle(card)
-        lines.append(idle_text(pool.surveys[node_id].machine, taken, reasons))
+        if taken or not more:
+            lines.append(idle_text(pool.surveys[node_id].machine, taken, [] if more else reasons))
     pool.changed()
     return lines
+
+
+def would_fit_if_idle(pool: Pool, request: Request) -> bool:
+    """Whether waiting for colleagues can help."""
+    assert pool.claimed
+    nodes = [
+        replace(n, resources={**n.resources, "GPU": n.resources["GPU"] + len(pool.unclaimed(n.id, request))})
+        for n in pool.nodes(request)
+        if n.id not in pool.claimed.silent
+    ]
+    return not capacity.misfit(request, nodes)
+
+
+def give_up_claims(pool: Pool) -> None:
+    """Two jobs that each wait for a second card must not keep their first from each other."""
+    assert pool.claimed
+    for node_id in [each for each, ids in pool.claimed.ids.items() if ids]:
+        pool.claimed.holders[node_id].release.remote()
+        pool.claimed.ids[node_id] = ()
+    pool.changed()
 
 
 def idle_text(machine: Machine, taken: list[Card], reasons: list[str]) -> str:
@@ -118,8 +147,13 @@ def _holder_on(node_id: str) -> Any:
     new_claims = shipped(Claims)
 
     class RayGpuClaims:
-        def take(self, *args: Any) -> Any:
+        def __init__(self) -> None:
             self.claims = new_claims()
+
+        def take(self, *args: Any) -> Any:
             return self.claims.take(*args)
+
+        def release(self) -> None:
+            self.claims.release()
 
     return ray.remote(RayGpuClaims).options(max_restarts=2, max_task_retries=2, **on_node(node_id)).remote()

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,8 +17,9 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
 from raygpu._core import capacity
-from raygpu._core.capacity import Request
-from raygpu._placement import steering
+from raygpu._core.capacity import Node, Request
+from raygpu._core.policy import CardKey
+from raygpu._placement import onto_cards, steering
 from raygpu._placement.lease import Lease
 from raygpu._placement.pool import OffLimits, Pool
 from raygpu._ray import private
@@ -28,14 +29,17 @@ _LOOK_S = 0.25
 _BLIND_RETRY_S = 5.0
 _LINGER_S = 2.0  # a steered group waits this long for the next trial, as steering anew costs more
 _YIELD_S = 3.0
+_BLOCKED_S = 1.0  # Ray's figures lag, so one failure does not show that other work holds a card
 _FLAG = 0.0013  # a group with just this much of the head's marker says "a pinned job is waiting for cards"
+
+_Steered = dict[Request, list[PlacementGroup]]
 
 
 @dataclass(eq=False)
 class _Group:
     group: PlacementGroup
     request: Request
-    off_limits: OffLimits
+    off_limits: OffLimits | None
     steered: bool = False
     future: Any = None
     since: float = field(default_factory=time.monotonic)
@@ -51,8 +55,10 @@ class Placer:
         self._resting: list[_Group] = []
         self._thread = ThreadPoolExecutor(1, "raygpu-steering")
         self._lease = Lease()
-        self._busy: set[Request] = set()
-        self._steering: tuple[Request, OffLimits, Future[list[PlacementGroup]]] | None = None
+        self._expected: Counter[Request] = Counter()
+        self._busy: dict[Request, float] = {}
+        """Since when steering has found no room for a request."""
+        self._steering: tuple[dict[Request, OffLimits | None], Future[_Steered]] | None = None
         self._failed: dict[Request, tuple[float, object]] = {}
         self._refreshed = time.monotonic()
         self._next_look = 0.0
@@ -71,18 +77,33 @@ class Placer:
         return self._steering is not None
 
     def unmet(self) -> list[Request]:
+        """Whichever card they name."""
+        unmet = (replace(each, card=None) if each.card else each for each in self._unready())
+        return list(dict.fromkeys([*unmet, *self._expected]))
+
+    def _unready(self) -> list[Request]:
         return [request for request, count in self._wanted.items() if count > len(self._ready[request])]
 
     def futures(self) -> list[Any]:
         """Futures that resolve when a pending group is placed."""
         return [each.future for groups in self._pending.values() for each in groups]
 
-    def ask(self, request: Request) -> None:
+    def ask(self, request: Request, *, poll: bool = True) -> None:
         self._wanted[request] += 1
-        self.poll()
+        if poll:
+            self.poll()
+
+    def expect(self, requests: Counter[Request]) -> None:
+        self._expected = requests
+
+    def is_blocked(self, request: Request) -> bool:
+        is_late = time.monotonic() - self._busy.get(request, math.inf) > _BLOCKED_S
+        return is_late and not self._ready[request] and not (self._steering and request in self._steering[0])
 
     def withdraw(self, request: Request) -> None:
         self._wanted -= Counter([request])
+        if request.card and not self._wanted[request]:
+            self._busy.pop(request, None)
 
     def is_ready(self, request: Request) -> bool:
         return bool(self._ready[request]) and self._is_current(self._ready[request][0])
@@ -119,19 +140,20 @@ class Placer:
             self._resting.remove(each)
             self._lent[each.group.id] = each
             self.give_back(each.group, reuse=True)
-        if self._wanted and now - self._refreshed > _REFRESH_S:
+        if (self._wanted or self._expected) and now - self._refreshed > _REFRESH_S:
             self._pool.refresh()
             self._refreshed = time.monotonic()
         if self._demanded_beyond is not None and self._demanded_beyond != self._pool.gpu_nodes:
             self._lower_signals()  # a new node has come, and is to be steered on like the rest
         self._collect()
         self._drop_unlent(lambda each: not self._is_current(each))
-        for request in {**self._ready, **self._pending, **self._wanted}:
+        for request in {**self._ready, **self._pending, **self._wanted, **self._demand}:
             self._balance(request, now)
         self._steer_next(now)
 
     def close(self, *, keep_lent: bool = False) -> None:
         self._wanted.clear()
+        self._expected.clear()
         self._thread.shutdown()
         self._lease.close()
         try:
@@ -145,11 +167,18 @@ class Placer:
             self._resting.clear()
 
     def needs_steering(self, request: Request) -> bool:
-        return bool(request.gpus and self._pool.off_limits(request).cards)
+        """A group in Ray's own queue would draw its warnings, if strangers have every card for now."""
+        if not request.gpus or request.card:
+            return bool(request.gpus)
+        return bool(self._pool.off_limits(request, for_now=True).cards or self._pool.kept_off)
+
+    def _off_limits(self, request: Request) -> OffLimits | None:
+        """None for a request that names its card. Whoever asks for one sees to it that the card may be used."""
+        return None if request.card else self._pool.off_limits(request, for_now=bool(request.gpus))
 
     def _is_current(self, group: _Group) -> bool:
         """Whether no card has been ruled out, or in, since the group was asked for."""
-        return group.off_limits == self._pool.off_limits(group.request)
+        return group.off_limits == self._off_limits(group.request)
 
     def _collect(self) -> None:
         futures = self.futures()
@@ -159,64 +188,99 @@ class Placer:
         for request, groups in self._pending.items() if placed else ():
             self._ready[request] += [each for each in groups if each.future in placed]
             groups[:] = [each for each in groups if each.future not in placed]
-        if self._steering and self._steering[2].done():
-            (request, off_limits, future), self._steering = self._steering, None
-            self._ready[request] += [_Group(group, request, off_limits, steered=True) for group in future.result()]
-            if future.result():
-                self._lower_signals()
-                self._busy.discard(request)
-                del self._failed[request]
-            elif self._wanted[request]:
-                self._raise_signals(request)
+        if self._steering and self._steering[1].done():
+            (asked, future), self._steering = self._steering, None
+            self._next_look = max(self._next_look, time.monotonic() + _LOOK_S * any(each.card for each in asked))
+            for request, new in future.result().items():
+                self._ready[request] += [_Group(group, request, asked[request], steered=True) for group in new]
+                if new:
+                    self._lower_signals(keep_demand=bool(request.card))
+                    self._busy.pop(request, None)
+                    del self._failed[request]
+                elif self._wanted[request]:
+                    self._raise_signals(request)
 
     def _balance(self, request: Request, now: float) -> None:
         pending, ready = self._pending[request], self._ready[request]
         missing = self._wanted[request] - len(pending) - len(ready)
         for _ in range(0 if self.needs_steering(request) else missing):
-            off_limits = self._pool.off_limits(request)
+            off_limits = self._pool.off_limits(request, for_now=bool(request.gpus))
             group = steering.make_group(request, off_limits.nodes, self._pool.nodes(request))
             pending.append(_Group(group, request, off_limits, future=group.ready()))
         for _ in range(-missing):
             if pending:
                 remove_placement_group(pending.pop().group)
-            elif not ready[0].steered or now - ready[0].since > _LINGER_S:
+            elif not ready[0].steered or now - ready[0].since > _LINGER_S or self._is_in_the_way(request):
                 remove_placement_group(ready.pop(0).group)
-        while len(self._demand[request]) > max(self._wanted[request] - len(ready), 0):
+        while len(self._demand.get(request, ())) > self._missing(request):
             remove_placement_group(self._demand[request].pop())
+
+    def _is_in_the_way(self, request: Request) -> bool:
+        """A spare group on one card holds CPUs that a trial for another may need."""
+        return bool(request.card) and any(each.card for each in self._unready())
+
+    def _missing(self, request: Request) -> int:
+        return max(self._wanted[request] - len(self._ready[request]), 0) + self._expected[request]
 
     def _steer_next(self, now: float) -> None:
         if self._steering or now < self._next_look:
             return
-        unmet = [request for request in self.unmet() if self.needs_steering(request)]
+        unmet = [request for request in self._unready() if self.needs_steering(request)]
+        for request in self._expected:
+            self._show_demand(request)
         if not unmet:
-            return self._lower_signals()
+            return self._lower_signals(keep_demand=bool(self._expected))
         self._next_look = now + _LOOK_S
         own = [*self._lent.values(), *self._resting, *(each for groups in self._ready.values() for each in groups)]
         free = steering.free_nodes(self._pool.all_nodes())
         # Decoys disturb the neighbours, so try again only when something has changed, or after a good while.
         picture = [(node.resources.get("GPU"), node.resources.get("CPU")) for node in free]
         rounded = [replace(n, resources={**n.resources, "GPU": math.ceil(n.resources.get("GPU", 0))}) for n in free]
+        due = []
         for request in sorted(unmet, key=lambda each: self._failed.get(each, (0.0,))[0]):
             tried, seen = self._failed.get(request, (0.0, None))
-            if seen == picture and now - tried < _BLIND_RETRY_S:
-                continue
-            off_limits, nodes = self._pool.off_limits(request), self._pool.nodes(request)
-            # A group with other limits may be on cards that do not count for this request.
-            held = [bundle for each in own if each.off_limits == off_limits for bundle in each.request.bundles]
-            if capacity.misfit(Request([*held, *request.bundles]), nodes) or capacity.misfit(request, rounded):
+            if (seen != picture or now - tried >= _BLIND_RETRY_S) and self._may_fit(request, own, rounded):
+                due.append(request)
+            else:
                 self._raise_signals(request)
-                continue
-            self._failed[request] = now, picture
-            count = self._wanted[request] - len(self._ready[request])
-            future = self._thread.submit(steering.steer, request, count, off_limits, nodes, self._lease)
-            self._steering = request, off_limits, future
-            return
+        if due:
+            due = [each for each in due if each.card] if due[0].card else due[:1]
+            self._failed |= dict.fromkeys(due, (now, picture))
+            self._steering = {each: self._off_limits(each) for each in due}, self._start_steering(due, own)
+
+    def _may_fit(self, request: Request, own: Sequence[_Group], free: Sequence[Node]) -> bool:
+        if request.card:
+            return any(node.id == request.card[0] and node.resources["GPU"] for node in free) and not capacity.misfit(
+                request, free
+            )
+        off_limits = self._off_limits(request)
+        # A group with other limits may be on cards that do not count for this request.
+        held = [bundle for each in own if each.off_limits == off_limits for bundle in each.request.bundles]
+        nodes = self._pool.nodes(request, self._pool.kept_off)
+        return not (capacity.misfit(Request([*held, *request.bundles]), nodes) or capacity.misfit(request, free))
+
+    def _start_steering(self, requests: Sequence[Request], own: Sequence[_Group]) -> Future[_Steered]:
+        counts, first = {each: self._wanted[each] - len(self._ready[each]) for each in requests}, requests[0]
+        if (off_limits := self._off_limits(first)) is not None:
+            nodes = self._pool.nodes(first)
+            return self._thread.submit(
+                lambda: {first: steering.steer(first, counts[first], off_limits, nodes, self._lease)}
+            )
+        shares: dict[CardKey, float] = defaultdict(float)
+        for each in own:
+            if each.request.card:
+                shares[each.request.card] += each.request.gpus
+        return self._thread.submit(onto_cards.steer, counts, shares, self._pool.all_nodes(), self._lease)
 
     def _raise_signals(self, request: Request) -> None:
         """Steering waits by polling, so tell other pinned jobs, and any autoscaler, that there is demand."""
-        self._busy.add(request)
+        self._busy.setdefault(request, time.monotonic())
         if not self._flags and not self.in_use:
             self._flags.append(placement_group([{private.HEAD_RESOURCE: _FLAG}]))
+        if not request.card:
+            self._show_demand(request)
+
+    def _show_demand(self, request: Request) -> None:
         if self._demanded_beyond is None:
             self._demanded_beyond = known = self._pool.gpu_nodes
             self._first_nodes = self._first_nodes or known
@@ -225,14 +289,15 @@ class Placer:
             self._in_vain |= any(each in unusable for each in known if each not in self._first_nodes)
             self._may_grow = not self._in_vain and self._pool.can_grow()
         demand = self._demand[request]
-        while self._may_grow and len(demand) < self._wanted[request] - len(self._ready[request]):
+        while self._may_grow and len(demand) < self._missing(request):
             demand.append(steering.make_group(request, frozenset(self._demanded_beyond), self._pool.all_nodes()))
 
-    def _lower_signals(self) -> None:
-        for groups in (self._flags, *self._demand.values()):
-            while groups:
-                remove_placement_group(groups.pop())
-        self._demanded_beyond = None
+    def _lower_signals(self, *, keep_demand: bool = False) -> None:
+        steering.remove(self._flags)
+        if not keep_demand:
+            for groups in self._demand.values():
+                steering.remove(groups)
+            self._demanded_beyond = None
 
     @staticmethod
     def _others_wait() -> bool:

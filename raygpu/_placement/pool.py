@@ -43,9 +43,15 @@ class Claimed:
     """The cards that device_ids="idle" has taken so far."""
 
     ids: dict[str, Ids] = field(default_factory=dict)
-    holders: list[Any] = field(default_factory=list)
-    """The actors whose lives hold the claims."""
-    passed_over: list[str] = field(default_factory=list)
+    holders: dict[str, Any] = field(default_factory=dict)
+    """By node id, the actors whose lives hold the claims."""
+    reasons: dict[str, list[str]] = field(default_factory=dict)
+    """By node id, why cards were passed over the last time."""
+    silent: set[str] = field(default_factory=set)
+
+    @property
+    def passed_over(self) -> list[str]:
+        return [each for reasons in self.reasons.values() for each in reasons]
 
 
 class Pool:
@@ -60,7 +66,9 @@ class Pool:
         self._names: dict[str, tuple[str, ...]] = {}
         self._avoided: set[CardKey] = set()
         self._avoided_nodes: set[str] = set()
-        self._off_limits: dict[tuple[str | None, str], OffLimits] = {}
+        self._off_limits: dict[tuple[str | None, str, bool], OffLimits] = {}
+        self.kept_off: Mapping[CardKey, str] = {}
+        """Cards that strangers have for now, with the reasons."""
         self.silent: set[str] = set()
         """The nodes that did not answer."""
         self.least_memory: dict[str | None, int] = {}
@@ -163,7 +171,7 @@ class Pool:
 
     def close(self) -> None:
         while self.claimed and self.claimed.holders:
-            ray.kill(self.claimed.holders.pop())
+            ray.kill(self.claimed.holders.popitem()[1])
 
     def avoid(self, cards: Collection[CardKey], nodes: Collection[str], causes: Collection[Finding] = ()) -> None:
         self._avoided.update(cards)
@@ -196,11 +204,12 @@ class Pool:
             and not machine.slurm_withholds(card)
         )
 
-    def off_limits(self, request: Request) -> OffLimits:
-        key = self.model(request), repr(request.limits)
+    def off_limits(self, request: Request, *, for_now: bool = False) -> OffLimits:
+        """`for_now` adds the cards that are kept off, which count for placing and not for what can ever fit."""
+        key = self.model(request), repr(request.limits), for_now
         if key not in self._off_limits:
             wrong: dict[str, set[str]] = {node_id: set() for node_id in self.gpu_nodes}
-            for node_id, ray_id in self._avoided:
+            for node_id, ray_id in (*self._avoided, *(self.kept_off if for_now else ())):
                 wrong.get(node_id, set()).add(ray_id)
             for node_id, each in self.surveys.items():
                 unsuited = (i for i, card in each.cards.items() if not self._suits(node_id, card, self.limits, request))

@@ -28,8 +28,8 @@ from raygpu._ray.mailbox import NODE_ID
 
 _LOCK = 0.51  # of the head's marker resource, so that one holder excludes another
 _LOCK_WAIT_S = 10.0
-_DECOY_WAIT_S = 1.0
-_GROUP_WAIT_S = 2.0
+DECOY_WAIT_S = 1.0
+GROUP_WAIT_S = 2.0
 _READ_WAIT_S = 60.0  # for a node that is alive, and slow to start a worker
 _SIGN_OF_LIFE_S = 1.5
 
@@ -45,7 +45,9 @@ def make_group(request: Request, avoided: frozenset[str], nodes: Sequence[Node],
     for bundle, selector in zip(bundles, selectors, strict=True):
         if spans_nodes and 0.5 < bundle.get("GPU", 0) < 1:
             bundle["GPU"] = 1  # Ray packs by a node's sum of shares, and never places what its cards cannot hold
-        if avoided and bundle.get("GPU"):
+        if request.card and bundle.get("GPU"):
+            selector[NODE_ID] = request.card[0]
+        elif avoided and bundle.get("GPU"):
             left = [node.id for node in nodes if node.id not in avoided and capacity.matches(selector, node.labels)]
             rule = f"in({','.join(left) or 'none'})" if NODE_ID in selector else f"!in({','.join(sorted(avoided))})"
             selector[NODE_ID] = rule
@@ -72,8 +74,8 @@ def steer(
     """Up to `count` groups for a request, all on usable cards; none if those cards are busy."""
     groups: list[PlacementGroup] = []
     with contextlib.ExitStack() as unless_done:
-        unless_done.callback(_remove, groups)
-        with lease.term() as term, _lock(term), contextlib.ExitStack() as decoys:
+        unless_done.callback(remove, groups)
+        with lease.term() as term, lock(term), contextlib.ExitStack() as decoys:
             free = free_nodes(nodes)
             free_gpus = {node.id: node.resources.get("GPU", 0) for node in free}
             rooms = _lay_decoys(request, off_limits, free_gpus, decoys, term)
@@ -87,7 +89,7 @@ def steer(
                     break
                 room -= request.gpus
                 groups.append(group := make_group(request, avoided, nodes, term.name()))
-                if not placed([group], _GROUP_WAIT_S) or not _is_allowed(group, off_limits):
+                if not placed([group], GROUP_WAIT_S) or not _is_allowed(group, off_limits):
                     remove_placement_group(groups.pop())
                     break
         if not term.has_lapsed:
@@ -95,12 +97,12 @@ def steer(
     return groups
 
 
-def _remove(groups: list[PlacementGroup]) -> None:
+def remove(groups: list[PlacementGroup]) -> None:
     while groups:
         remove_placement_group(groups.pop())
 
 
-def _on(node_id: str, bundle: Mapping[str, float], name: str = "") -> PlacementGroup:
+def on_node(node_id: str, bundle: Mapping[str, float], name: str = "") -> PlacementGroup:
     group: PlacementGroup = placement_group([dict(bundle)], name=name, bundle_label_selector=[{NODE_ID: node_id}])
     return group
 
@@ -110,21 +112,21 @@ def reserve_free(wanted: Mapping[str, Collection[str]], held: contextlib.ExitSta
     free = private.free_resources()
     term = held.enter_context(held.enter_context(contextlib.closing(Lease())).term())
     groups = [
-        _on(node_id, {"GPU": 1}, term.name())
+        on_node(node_id, {"GPU": 1}, term.name())
         for node_id in wanted
         if wanted[node_id]
         for _ in range(int(free.get(node_id, {}).get("GPU", 0)))
     ]
     reserved = defaultdict(list)
     try:
-        for group in placed(groups, _GROUP_WAIT_S) if groups else ():
+        for group in placed(groups, GROUP_WAIT_S) if groups else ():
             for node_id, (ray_id,) in filter(None, read_places([(group, 0)])):  # in turn: one worker reads them all
                 if ray_id in wanted[node_id]:
                     reserved[node_id].append(ray_id)
                     groups.remove(group)
                     held.callback(remove_placement_group, group)
     finally:
-        _remove(groups)
+        remove(groups)
     return reserved
 
 
@@ -151,7 +153,7 @@ def _is_alive(group: PlacementGroup, index: int) -> bool:
     entry = ray.util.placement_group_table(group)
     if entry["state"] != "CREATED":
         return False
-    probe = _on(entry["bundles_to_node_id"][index], {"memory": 1})
+    probe = on_node(entry["bundles_to_node_id"][index], {"memory": 1})
     try:
         return bool(placed([probe], _SIGN_OF_LIFE_S))
     finally:
@@ -176,7 +178,7 @@ def _reader() -> Any:
 
 
 @contextlib.contextmanager
-def _lock(term: Term) -> Iterator[None]:
+def lock(term: Term) -> Iterator[None]:
     """Take turns with other jobs, whose decoys would spoil ours. A stalled holder is not waited for: we verify."""
     group = placement_group([{private.HEAD_RESOURCE: _LOCK}], name=term.name())
     try:
@@ -204,9 +206,9 @@ def _lay_decoys(
             # One round takes one decoy a node, so a node needs only one worker to read them all.
             nodes = list(left)
             while nodes := [each for each in nodes if left.get(each, 0) >= capacity.units(size)]:
-                groups = {_on(each, {"GPU": size}, term.name()): each for each in nodes}
+                groups = {on_node(each, {"GPU": size}, term.name()): each for each in nodes}
                 try:
-                    ready = placed(list(groups), _DECOY_WAIT_S)
+                    ready = placed(list(groups), DECOY_WAIT_S)
                     nodes = [groups[group] for group in ready]
                     for group, place in zip(ready, read_places([(group, 0) for group in ready]), strict=True):
                         node_id = groups[group]
@@ -219,7 +221,7 @@ def _lay_decoys(
                         del groups[group]
                         rooms[node_id] += 0 if is_wrong else size
                 finally:
-                    _remove(list(groups))
+                    remove(list(groups))
     return rooms
 
 

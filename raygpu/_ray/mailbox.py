@@ -6,6 +6,7 @@ import contextlib
 import pickle
 import time
 import uuid
+from collections.abc import Mapping
 from typing import Any
 
 import ray
@@ -38,12 +39,17 @@ class Mailbox:
         return {**vars(self), "_is_creator": False}
 
     def _create(self) -> Any:
-        class RayGpuMailbox:  # local, and holding only bytes, so that its process needs no raygpu
+        class RayGpuMailbox:  # local, and holding only plain values, so that its process needs no raygpu
             def __init__(self) -> None:
                 self.topics: dict[str, list[tuple[float, bytes]]] = {}
+                self.notes: dict[str, Any] = {}
 
-            def post(self, topic: str, message: bytes) -> None:
+            def post(self, topic: str, message: bytes, key: str) -> list[Any]:
                 self.topics.setdefault(topic, []).append((time.time(), message))
+                return [self.notes[key]] if key in self.notes else []
+
+            def publish(self, notes: dict[str, Any]) -> None:
+                self.notes = notes
 
             def drain(self, topic: str) -> list[tuple[float, bytes]]:
                 return self.topics.pop(topic, [])
@@ -53,15 +59,22 @@ class Mailbox:
 
     def post(self, topic: str, event: object) -> None:
         """Returns once the event has arrived, so that the event outlasts its sender."""
+        self.exchange(topic, event, "")
+
+    def exchange(self, topic: str, event: object, key: str) -> list[Any]:
+        """Post, and return the note that has been published for a key, if there is one."""
         for _ in range(2):
             try:
-                ray.get(self._actor.post.remote(topic, pickle.dumps(event)), timeout=_ANSWER_S)
+                return list(ray.get(self._actor.post.remote(topic, pickle.dumps(event), key), timeout=_ANSWER_S))
             except ray.exceptions.GetTimeoutError:  # it is still queued
-                return
+                break
             except ray.exceptions.RayError:
                 self._reconnect()
-            else:
-                return
+        return []
+
+    def publish(self, notes: Mapping[str, Any]) -> None:
+        """They replace all earlier ones, and have to be of Python's own types."""
+        self._actor.publish.remote(dict(notes))
 
     def drain(self, topic: str) -> list[tuple[float, Any]]:
         """The messages since the last call, each with its time of arrival."""

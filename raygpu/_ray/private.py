@@ -26,7 +26,9 @@ _V1_STATUS_KEY = "ray._private.ray_constants:DEBUG_AUTOSCALING_STATUS"
 _JOB_CONFIG = "ray._private.runtime_env.constants:RAY_JOB_CONFIG_JSON_ENV_VAR"
 _NVIDIA = "ray._private.accelerators.nvidia_gpu:NvidiaGPUAcceleratorManager"
 _MODEL = f"{_NVIDIA}._gpu_name_to_accelerator_type"
+_HOST_MEMORY = "ray._common.utils:get_system_memory", "ray._private.utils:get_used_memory"
 HOOKS = (
+    *_HOST_MEMORY,
     _FIND_ADDRESS,
     _NODE,
     _FREE,
@@ -98,6 +100,12 @@ def free_resources() -> dict[str, dict[str, float]]:
     """By node id. It lags the truth by a moment."""
     free: dict[str, dict[str, float]] = find(_FREE)()
     return free
+
+
+def host_memory() -> tuple[int, int]:
+    """This node's bytes, and those in use, as Ray counts them when it decides to kill a worker: within its cgroup."""
+    total, used = (int(find(each)()) for each in _HOST_MEMORY)
+    return total, used
 
 
 def can_grow() -> bool:

@@ -17,6 +17,7 @@ import ray
 
 from raygpu._core.events import FROM_WORKERS, Check, Device, Fault, VariableSet, WorkerEvent
 from raygpu._core.plan import Plan
+from raygpu._devices import nvml
 from raygpu._devices.environment import set_variables
 from raygpu._devices.mask import MASK
 from raygpu._ray import private
@@ -30,6 +31,7 @@ from raygpu.errors import RayGpuError
 _THREAD = "a thread"
 _REPEAT_S = 1.0  # calls that follow each other within this time are told as one
 _SLOW_S = 0.25
+_NVML_S = 2.0
 
 
 class CheckFailed(Exception):
@@ -115,7 +117,7 @@ def opening(plan: Plan) -> Check:
     """The status of a check that this process is about to begin."""
     node_id = ray.get_runtime_context().get_node_id() if ray.is_initialized() else ""
     host = socket.gethostname()
-    return Check(plan.key, plan.role, host, node_id, os.getpid(), "calling", time.time(), min(plan.gpus, 1))
+    return Check(plan.key, plan.role, host, node_id, os.getpid(), "calling", time.time(), plan.part_of_card)
 
 
 class _Check:
@@ -153,7 +155,9 @@ class _Check:
         if faults:
             return self._done(faults)
 
-        cuda_check = CudaCheck(machine, devices, plan.settings, assignment.allow_list(plan.limits))
+        # A packed process has been told of other caps since its plan was made.
+        settings = replace(plan.settings, cap=None) if plan.is_packed and self._is_repeat else plan.settings
+        cuda_check = CudaCheck(machine, devices, settings, assignment.allow_list(plan.limits))
         if plan.mode == "off" or not probe.is_started():
             too_full = cuda_check.await_memory(lambda note: self._tell("waiting", note=note))
             if plan.mode == "off":  # with no CUDA call to decide, NVML has to
@@ -162,7 +166,10 @@ class _Check:
             faults = cuda_check.in_children()
         if plan.mode == "worker" and not faults:
             faults = cuda_check.in_process(self._guard, sees_others=sees_others)
-        return self._done(faults, devices=tuple(cuda_check.devices), torch=cuda_check.build.version)
+        devices = cuda_check.devices
+        is_read_again = plan.mailbox and plan.mode == "worker" and not (faults or self._is_repeat)
+        after = tuple(nvml.refreshed(each.card, _NVML_S) for each in devices if is_read_again)
+        return self._done(faults, devices=tuple(devices), torch=cuda_check.build.version, cards_after=after)
 
     @contextlib.contextmanager
     def _guard(self) -> Iterator[None]:

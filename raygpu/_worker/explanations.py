@@ -6,13 +6,14 @@ To explain another, add a row to `_TABLE`.
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ray.exceptions import RayActorError, RayError
 
-from raygpu._core.events import Check, Failed
+from raygpu._core.events import Check, Failed, Shortfall
 from raygpu._core.incident import TIMEOUT_FIX
 from raygpu._core.plan import Plan
 from raygpu._devices import nvml
@@ -23,6 +24,8 @@ from raygpu.errors import Finding, Phase, RayGpuError, listed, printable
 LAUNCHER_ERROR = "Lightning's launcher cannot start processes from inside a Ray worker."
 
 _MOST_ERRORS, _MOST_TEXT, _NVML_S = 100, 100_000, 2.0
+_SIZE = r"((\d+\.?\d*) (bytes|[KMG]iB))"
+_ASKED = f"Tried to allocate {_SIZE}"
 _WRAPPED = ("__cause__", "__context__", "original_exception", "inner_exception", "exceptions", "args")
 
 
@@ -31,21 +34,30 @@ class _Case:
     text: str
     plan: Plan
     check: Check
+    shortfall: Shortfall | None
 
     @property
     def own_cards(self) -> str:
         return listed([f"GPU {each.card.id} is cuda:{each.ordinal}" for each in self.check.devices])
 
 
+def _bytes(size: re.Match[str]) -> int:
+    return int(float(size[2]) * 1024 ** "bKMG".index(size[3][0]))
+
+
+def _shortfall(text: str, check: Check) -> Shortfall:
+    needed, ordinal = re.search(_ASKED, text), re.search(r"GPU (\d+)", text)
+    device = next((each for each in check.devices if ordinal and each.ordinal == int(ordinal[1])), check.devices[0])
+    held = probe.allocator(device.ordinal, "reserved_bytes").get("current", 0) if probe.is_started() else 0
+    asked = _bytes(needed) if needed else 0
+    device = replace(device, card=nvml.refreshed(device.card, _NVML_S))
+    return Shortfall(device, time.time(), held, asked, was_capped="allowed" in text)
+
+
 def _out_of_memory(case: _Case) -> Finding:
-    needed, free = (
-        re.search(each, case.text) for each in (r"Tried to allocate ([\d.]+ \w+)", r"([\d.]+ \w+) (is )?free")
-    )
-    ordinal = re.search(r"GPU (\d+)", case.text)
-    devices = case.check.devices
-    device = next((each for each in devices if ordinal and each.ordinal == int(ordinal[1])), devices[0])
-    card, cap = nvml.refreshed(device.card, _NVML_S), case.plan.settings.cap
-    own = probe.allocator(device.ordinal, "reserved_bytes").get("current", 0) if probe.is_started() else 0
+    assert case.shortfall
+    needed, free = (re.search(each, case.text) for each in (_ASKED, r"([\d.]+ \w+) (is )?free"))
+    card, own, cap = case.shortfall.device.card, case.shortfall.held, re.search(f"{_SIZE} allowed", case.text)
     others = [each for each in card.holders if each.pid != case.check.pid]
     left = free[1] if free else "an unknown amount" if card.free is None else rough_size(card.free)
     found = f"{needed[1] if needed else 'more'} was needed, and {left} was free. "
@@ -54,8 +66,9 @@ def _out_of_memory(case: _Case) -> Finding:
     is_apart = len(others) < len(card.holders)
     found += f"; {'the rest' if is_apart else 'the card'} is held by {listed(others)}." if others else "."
     fix = "use a smaller batch or model, mixed precision, or a larger card."
-    if cap and "allowed" in case.text:
-        return Finding("out-of-memory", f"{found} It is capped at {rough_size(cap)}.", f"raise gpu_memory; or {fix}")
+    if cap and (case.plan.is_packed or case.plan.settings.cap):
+        setting = "raise gpu_memory" if case.plan.settings.memory else "set gpu_memory, or gpus_per_worker=1"
+        return Finding("out-of-memory", f"{found} It is capped at {rough_size(_bytes(cap))}.", f"{setting}; or {fix}")
     if len(card.holders) > 1:
         fix = f'give it a card to itself (gpus_per_worker=1, device_ids="idle"), or set gpu_memory; or {fix}'
     return Finding("out-of-memory", found, fix)
@@ -153,8 +166,10 @@ def explain(error: BaseException, plan: Plan, check: Check, phase: Phase = "run"
         for text in texts:
             if match := re.search(row.pattern, text):
                 line = text[text.rfind("\n", 0, match.start()) + 1 :].partition("\n")[0]
-                finding = row.explain(_Case(text, plan, check)) if row.explain else None
-                return Failed(check.attempt, phase, printable(line[:200]), finding, row.suspects_card, row is _HARDWARE)
+                lack = _shortfall(text, check) if row.explain is _out_of_memory else None
+                finding = row.explain(_Case(text, plan, check, lack)) if row.explain else None
+                line = printable(line[:200])
+                return Failed(check.attempt, phase, line, finding, row.suspects_card, row is _HARDWARE, shortfall=lack)
     return None
 
 

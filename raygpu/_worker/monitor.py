@@ -15,6 +15,7 @@ from raygpu._core.plan import Plan
 from raygpu._devices import nvml
 from raygpu._devices.health import Health
 from raygpu._worker import closing, explanations, stack
+from raygpu._worker.load import Gauge
 from raygpu._worker.progress import Progress
 from raygpu._worker.usage import EARLY_REPORTS, Meter
 from raygpu.errors import Outcome
@@ -47,6 +48,7 @@ class Monitor:
         self._meter = Meter(check.devices, sees_others=check.sees_others)
         self.progress = Progress(self._meter, reports, plan.stall_s)
         self._healths = {device: Health(device.card) for device in check.devices}
+        self._gauge = Gauge(plan, check, reports) if plan.is_packed and check.devices else None
         self._reading = threading.Lock()
         self._stopped = threading.Event()
         self._has_asked = self._told_usage = self._told_strays = False
@@ -60,6 +62,8 @@ class Monitor:
                 self._meter.look()
             _monitors().add(self)
             threading.Thread(target=self._watch_progress, name="raygpu-progress", daemon=True).start()
+        if self._gauge:
+            threading.Thread(target=self._gauge.watch, args=[self._stopped], name="raygpu-load", daemon=True).start()
 
     def _watch_progress(self) -> None:
         if self._stopped.wait(min(_FIRST_S, self._plan.sample_s)):

@@ -26,7 +26,7 @@ class Leftovers:
         cuda, plan, too_large = sys.modules["torch"].cuda, context.passed.plan, False
         try:
             for ordinal in filter(probe.has_context, (device.ordinal for device in context.passed.devices)):
-                room = plan.settings.cap or cuda.get_device_properties(ordinal).total_memory * min(plan.gpus, 1)
+                room = plan.settings.cap or cuda.get_device_properties(ordinal).total_memory * plan.part_of_card
                 slack = max(room / 100, _WORKSPACES)
                 if _allocated(ordinal) > slack:
                     gc.collect()

@@ -60,10 +60,11 @@ def plan(run: Run, algorithm: Any, given: Any, trial_gpus: float | None = None) 
     settings, config = run.settings, as_object(algorithm, given)
     new_stack = bool(config.enable_rl_module_and_learner)
     default = default_config(algorithm)
-    gpus = run.session.gpus(
-        _learner_gpus(settings, config, default, trial_gpus, _written_keys(given)), run.spec.accelerator_type
-    )
+    setting = _learner_gpus(settings, config, default, trial_gpus, _written_keys(given))
     runner_gpus = _runner_gpus(settings, config, on_cpu=run.session.on_cpu)
+    has_gpu_runners = runner_gpus or (config.evaluation_config or {}).get("num_gpus_per_env_runner")
+    is_alone = run.spec.num_workers in (None, 0, 1) and config.num_learners <= 1 and not has_gpu_runners
+    gpus = run.session.gpus(setting, run.spec.accelerator_type, is_alone=is_alone)
     model = settings.spec.accelerator_type if gpus or runner_gpus else None
     said = None if config.num_learners in (0, default.num_learners) else config.num_learners
     learners = settings.settle("num_workers", said, f"the config has num_learners={said}")

@@ -101,7 +101,7 @@ class GpuTrainer(ray.train.torch.TorchTrainer):
         self.train_run_context = replace(
             self.train_run_context, scaling_config=scaling, backend_config=self.backend_config
         )
-        if self._uses_nccl and cluster.has_cards(one_card()):
+        if self._uses_nccl and cluster.card_count(one_card()):
             _scaling.refuse_shared_ranks(scaling, len(cluster.pool.gpu_nodes))
         least = _scaling.request_for(scaling, scaling.min_workers)
         cluster.admit(least, math.ceil(scaling.max_workers / scaling.min_workers))

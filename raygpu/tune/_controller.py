@@ -26,7 +26,7 @@ from raygpu._ray import hooks
 from raygpu._worker import nesting
 from raygpu.errors import RayGpuError
 from raygpu.tune import _private, _resources
-from raygpu.tune._manager import Actors, Resources
+from raygpu.tune._manager import Actors, ForActor, Resources
 from raygpu.tune._trial import FRESH_PROCESS, checked
 
 _READ_S = 0.5
@@ -48,7 +48,8 @@ class _ClassCache:
 class Controller(TuneController):
     def __init__(self, run: Run, **arguments: Any) -> None:
         self._run, self._session = run, run.session
-        self._resources = Resources(run.cluster.placer)
+        self._sweep = run.session.begin_sweep()
+        self._resources = Resources(run.cluster.placer, self._sweep)
         run.reporter.keep_in(arguments["storage"].storage_filesystem, arguments["storage"].experiment_fs_path)
         self._planned: dict[Trial, _resources.TrialResources] = {}
         self._launches: dict[Any, Launch] = {}
@@ -123,7 +124,10 @@ class Controller(TuneController):
         )
         self._launches[tracked] = launch
         self._assign(launch, trial)
-        arguments = self._actor_manager._pending_actors_to_attrs[tracked][1]
+        _, arguments, wanted = self._actor_manager._pending_actors_to_attrs[tracked]
+        self._sweep.add(launch, is_shared=isinstance(wanted, ForActor))
+        if isinstance(wanted, ForActor):
+            wanted.launch, wanted.arguments = launch, arguments
         if planned.config:
             from raygpu.rllib._config import changes_for, runners_on_cpu
 
@@ -160,7 +164,8 @@ class Controller(TuneController):
         if not is_reused and self._session.may_lack_verdict(launch):
             with contextlib.suppress(ray.exceptions.RayError):  # Tune hears of its death by itself
                 verdicts = ray.get(actor.raygpu_verdicts.remote(), timeout=_ANSWER_S)
-        if self._passes(tracked_actor, verdicts, ended=not is_reused):
+        if self._sweep.may_begin(launch) and self._passes(tracked_actor, verdicts, ended=not is_reused):
+            self._sweep.began(launch)
             super()._actor_started(tracked_actor, log)
         else:
             self._replace(tracked_actor)
@@ -201,7 +206,11 @@ class Controller(TuneController):
         launch = self._launches[tracked]
         # A cached actor may have been ended for a fault of its last trial's, which must not cost the next one anything.
         was_ended = trial in self._resetting_trials and self._session.recovery.has_cause(launch)
-        if trial and trial.status == Trial.PENDING and (was_ended or not self._passes(tracked)):
+        if (
+            trial
+            and trial.status == Trial.PENDING
+            and (was_ended or not self._sweep.may_begin(launch) or not self._passes(tracked))
+        ):
             self._died_in_check.add(tracked)
         del self._launches[tracked]
         launch.group = group
@@ -288,6 +297,7 @@ class Controller(TuneController):
 
     def _watch(self) -> None:
         session = self._session
+        self._sweep.poll()
         session.waiting.serve_queue()
         if time.monotonic() < self._next_read or not self._expects_news:
             return
@@ -298,7 +308,10 @@ class Controller(TuneController):
         for tracked, trial in list(self._actor_to_trial.items()):
             launch = self._launches[tracked]
             is_due = session.has_failed(launch) or (trial.status == Trial.RUNNING and session.has_news(launch))
-            if is_due and not self._passes(tracked, ended=False):
+            has_to_move = trial.status == Trial.PENDING and not (
+                trial in self._resetting_trials or self._sweep.may_begin(launch)
+            )
+            if has_to_move or (is_due and not self._passes(tracked, ended=False)):
                 self._replace(tracked)
 
     def _plan_anew(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -11,13 +12,25 @@ from ray.air.execution.resources.placement_group import PlacementGroupAcquiredRe
 from ray.air.execution.resources.resource_manager import ResourceManager
 
 from raygpu._core.capacity import Request
+from raygpu._core.plan import Launch
+from raygpu._core.sweep import Sweep
 from raygpu._placement.placer import Placer
 from raygpu.tune._resources import as_request
 
 
+@dataclass(eq=False)
+class ForActor:
+    """Stands for one actor's resource request, where the packer picks each actor's card. Tune queues by request."""
+
+    factory: Any
+    launch: Launch = field(init=False)
+    arguments: dict[str, Any] = field(init=False)
+    """Those of the actor's constructor."""
+
+
 class Resources(ResourceManager):
-    def __init__(self, placer: Placer) -> None:
-        self.placer = placer
+    def __init__(self, placer: Placer, sweep: Sweep) -> None:
+        self.placer, self.sweep = placer, sweep
         self._requests: dict[Any, Request] = {}
 
     def request(self, factory: Any) -> Request:
@@ -26,16 +39,26 @@ class Resources(ResourceManager):
         return self._requests[factory]
 
     def request_resources(self, resource_request: Any) -> None:
-        self.placer.ask(self.request(resource_request))
+        if not isinstance(resource_request, ForActor):
+            self.placer.ask(self.request(resource_request))
 
     def cancel_resource_request(self, resource_request: Any) -> None:
-        self.placer.withdraw(self.request(resource_request))
+        if isinstance(resource_request, ForActor):
+            self.sweep.remove(resource_request.launch)
+        else:
+            self.placer.withdraw(self.request(resource_request))
 
     def has_resources_ready(self, resource_request: Any) -> bool:
+        if isinstance(resource_request, ForActor):
+            return self.sweep.is_ready(resource_request.launch)
         return self.placer.is_ready(self.request(resource_request))
 
     def acquire_resources(self, resource_request: Any) -> Any:
-        group = self.placer.take(self.request(resource_request))
+        if isinstance(wanted := resource_request, ForActor):
+            group, resource_request = self.sweep.take(wanted.launch), wanted.factory
+            wanted.arguments["raygpu_plan"] = wanted.launch.plan
+        else:
+            group = self.placer.take(self.request(resource_request))
         return PlacementGroupAcquiredResources(resource_request=resource_request, placement_group=group)
 
     def free_resources(self, acquired_resource: Any) -> None:
@@ -56,7 +79,14 @@ class Actors(RayActorManager):
 
     def __init__(self, resources: Resources, going: Callable[..., None]) -> None:
         super().__init__(resources)
-        self._going = going
+        self._resources, self._going = resources, going
+
+    def add_actor(self, cls: Any, kwargs: dict[str, Any], resource_request: Any, **callbacks: Any) -> Any:
+        if self._resources.sweep.is_shared(self._resources.request(resource_request)):
+            queues, resource_request = self._resource_request_to_pending_actors, ForActor(resource_request)
+            for each in [each for each, actors in queues.items() if not actors]:  # Tune looks at each in every step
+                del queues[each]
+        return super().add_actor(cls, kwargs, resource_request, **callbacks)
 
     def actor_and_group(self, tracked_actor: Any) -> tuple[Any, Any]:
         acquired: Any

@@ -11,7 +11,7 @@ _MANAGER = "ray.air.execution._internal.actor_manager:RayActorManager"
 _CONTROLLER_METHODS = (
     "step add_trial checkpoint cleanup _schedule_trial_actor _actor_started _actor_failed _actor_stopped "
     "_trial_task_failure _unstage_trial_with_resources _maybe_reuse_cached_actor _on_trial_reset stop_trial "
-    "_on_training_result _schedule_trial_save _schedule_trial_stop _set_trial_status"
+    "_on_training_result _schedule_trial_save _schedule_trial_stop _set_trial_status _remove_actor"
 )
 
 CONTROLLER = hooks.Swap("ray.tune.tune:TuneController")
@@ -37,14 +37,22 @@ HOOKS = (
 CONTROLLER_ATTRIBUTES = (
     "_actor_manager _class_cache _actor_to_trial _trial_to_actor _resetting_trials _staged_trials "
     "_placeholder_resolvers _search_alg _callbacks _pending_trials_list _resources_to_pending_trials "
-    "_iteration _trials _cached_trial_decisions _actor_force_cleanup_timeout"
+    "_iteration _trials _cached_trial_decisions _actor_force_cleanup_timeout _actor_cache _scheduler_alg _stopper"
 ).split()
-MANAGER_ATTRIBUTES = ("_pending_actors_to_attrs", "_live_actors_to_ray_actors_resources", "_resource_manager")
+MANAGER_ATTRIBUTES = (
+    "_pending_actors_to_attrs",
+    "_live_actors_to_ray_actors_resources",
+    "_resource_manager",
+    "_resource_request_to_pending_actors",
+)
+CACHE_ATTRIBUTES = ("_cached_objects",)
 TRIAL_ATTRIBUTES = ("_default_placement_group_factory", "_setup_default_resource")
 TUNER_ATTRIBUTES = ("_local_tuner", "_is_ray_client")
 FACTORY_ATTRIBUTES = ("_bound", "_args", "_kwargs")
 # These exist only in a trial's own process, or as an argument, so no hook can stand for them.
 UNVERIFIED = ("_iterations_since_restore", "_restored", "_last_training_result", "_tuner_internal")
+# Some schedulers and stoppers have these. Without them, only the warning about wall time is lost.
+OPTIONAL = ("_time_attr", "_base_scheduler", "_stoppers")
 
 
 def require_checkpoint_attribute() -> None:

@@ -79,7 +79,7 @@ def plan(run: Run, trainable: Any, config: dict[str, Any], asked: Any) -> TrialR
     their_cpus = bundles[0].get("CPU")
     cpus = settings.settle("cpus_per_worker", None if their_cpus == 1 else their_cpus, said_as)
     model = settings.settle("accelerator_type", accelerator_in(first), said_as)
-    gpus = run.session.gpus(setting, model)
+    gpus = run.session.gpus(setting, model, is_alone=len(holders) == 1)
     for index in holders:
         amount = bundles[index]["GPU"] if gpus and gpus == their_gpus else gpus
         bundles[index] = {**with_accelerator(bundles[index], model if gpus else None), "GPU": amount}

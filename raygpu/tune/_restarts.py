@@ -28,6 +28,7 @@ class _Held:
     go_on: Callable[[], None] | None = None
     """What Tune would have done."""
     has_died: bool = False
+    has_failed: bool = False
 
 
 class RestartingController(Controller):
@@ -79,7 +80,7 @@ class RestartingController(Controller):
             if trial in self._resetting_trials:
                 self._assign(self._launch_of(trial), trial)
         if trial in self._held:
-            self._held[trial].go_on = lambda: ray_method(trial, exception)
+            self._held[trial].go_on, self._held[trial].has_failed = lambda: ray_method(trial, exception), True
         else:
             ray_method(trial, exception)
 
@@ -99,7 +100,7 @@ class RestartingController(Controller):
 
     def _settle(self, trial: Trial) -> None:
         held = self._held[trial]
-        if (next_step := self._session.next_step(held.launch)) is None:
+        if (next_step := self._session.next_step(held.launch, has_failed=held.has_failed)) is None:
             return
         del self._held[trial]
         if held.has_died:

@@ -193,11 +193,14 @@ void gpusim_usage(const Machine *m, int index, Usage *u) {
     for (struct dirent *e; dir && (e = readdir(dir));) {
         unsigned pid = strncmp(e->d_name, word, n) ? 0 : atoi(e->d_name + n);
         if (!pid) continue;
-        char line[96] = "", *rest;  /* "START BYTES TIME_OF_LAST_KERNEL" */
+        char line[128] = "", *rest;  /* "START BYTES TIME_OF_LAST_KERNEL IS_SPINNING SPUN_S TIME" */
         int fd = open_state(m, index, e->d_name + n, O_RDONLY);
         if (read(fd, line, sizeof line - 1) > 0 && alive(pid, strtoull(line, &rest, 10))) {
             hold(u, pid, strtoull(rest, &rest, 10), 0);
-            u->busy |= now() - strtod(rest, NULL) < 1.5;
+            u->busy |= now() - strtod(rest, &rest) < 1.5;
+            u->spinning += strtol(rest, &rest, 10);
+            double spun_s = strtod(rest, &rest);
+            if (now() - strtod(rest, NULL) < 1) u->spun_s += spun_s;
         }
         close(fd);
     }
@@ -236,8 +239,9 @@ const char *gpusim_describe(int index) {
     Gpu *g = &m.gpu[index];
     gpusim_usage(&m, index, &u);
     int n = sprintf(out, "{\"name\": \"%s\", \"uuid\": \"%s\", \"bus\": %u, \"major\": %u, \"minor\": %u, "
-                    "\"compute_mode\": %u, \"total\": %llu, \"free\": %llu, \"holders\": [",
-                    g->name, g->uuid, g->bus, g->major, g->minor, g->compute_mode, g->total, g->total - u.used);
+                    "\"compute_mode\": %u, \"total\": %llu, \"free\": %llu, \"spinning\": %d, \"holders\": [",
+                    g->name, g->uuid, g->bus, g->major, g->minor, g->compute_mode, g->total, g->total - u.used,
+                    u.spinning);
     for (int i = 0; i < u.count; i++)
         n += sprintf(out + n, "%s[%u, %llu]", i ? ", " : "", u.holder[i].pid, u.holder[i].bytes);
     strcpy(out + n, "]}");

@@ -23,7 +23,8 @@ typedef struct {
 } Machine;
 
 typedef struct {
-    int count, busy;
+    int count, busy, spinning;
+    double spun_s; /* in the last second */
     unsigned long long used;
     struct { unsigned pid, mps; unsigned long long bytes; } holder[MAX_HOLDERS];
 } Usage;

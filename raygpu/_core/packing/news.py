@@ -1,0 +1,82 @@
+"""A line for each change of a sweep's plan. Cards that change alike share one."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from raygpu._core.capacity import Request
+from raygpu._core.events import Emit, Said, Warned
+from raygpu._core.packing.occupancy import CardState, Occupancy
+from raygpu._core.packing.packer import HOST_MEMORY, MEMORY, PACE, Offer, Packer
+from raygpu._core.packing.slots import Slot
+from raygpu._core.policy import CardKey
+from raygpu._devices.sizes import rough_size
+from raygpu.errors import Finding, listed
+
+_REPEAT_S = 60.0
+
+
+class News:
+    def __init__(self, packer: Packer, occupancy: Occupancy, emit: Emit) -> None:
+        self._packer, self._occupancy, self._emit = packer, occupancy, emit
+        self._plans: dict[tuple[Request, CardKey], int] = {}
+        self._said_at: dict[tuple[str | None, int], float] = {}
+        self._limits: set[str] = set()
+        self._crowded: set[CardKey] = set()
+
+    def of_plans(self, offers: Mapping[Request, Offer], reasons: Mapping[CardKey, str], now: float) -> None:
+        """`reasons` are those for the limits that have just changed."""
+        packer, changes = self._packer, defaultdict(list)
+        for request, offer in offers.items() if packer.learns else ():
+            if (expected := packer.sizes[request.accelerator_type].expected) is None:
+                continue
+            for state in (each for each in offer.cards if packer.on_card[each.key] and each.room):
+                fit, limit = state.room // packer.reservation(Slot(None, request), state), packer.pace(state).limit
+                count, earlier = min(fit, limit), self._plans.get((request, state.key))
+                if count == earlier or (earlier is None and count == 1 < fit):
+                    continue
+                self._plans[request, state.key] = count
+                if now >= self._said_at.get((state.card.name, count), -_REPEAT_S) + _REPEAT_S:
+                    reason = "its memory holds no more" if fit <= limit else reasons.get(state.key, "")
+                    changes[count, expected].append((state, reason))
+        for (count, expected), cards in changes.items():
+            self._said_at.update({(state.card.name, count): now for state, _ in cards})
+            state, reason = cards[0]
+            self._say(
+                f"{_trials(count)} at once on {_names(each for each, _ in cards)}, expecting {rough_size(expected)} "
+                f"and {rough_size(state.context)} of context for each{'; ' * bool(reason)}{reason}."
+            )
+        for card, obstacle in packer.obstacles.items() if packer.learns else ():
+            if obstacle not in (MEMORY, PACE, "GPU", *self._limits) and packer.on_card[card]:
+                self._limits.add(obstacle)
+                cause = "the node's own memory is" if obstacle == HOST_MEMORY else f"Ray's {obstacle}s are"
+                self._say(f"no more trials on {self._occupancy.cards[card].host} for now, as {cause} used up.")
+
+    def _say(self, text: str) -> None:
+        self._emit(Said(f"packing: {text}"))
+
+    def of_strangers(self, before: Mapping[CardKey, str], now: Mapping[CardKey, str]) -> None:
+        """Each has the reasons for the cards that are closed. Only a card's first closing is a warning."""
+        for card in before.keys() - now.keys():
+            self._emit(Said(f"{self._occupancy.cards[card].name} takes trials again."))
+        for card in now.keys() - before.keys():
+            state = self._occupancy.cards[card]
+            if self._packer.idle_only or card in self._crowded:
+                self._emit(Said(f"{state.name} is {now[card]}. No new trial starts there until it is free again."))
+                continue
+            self._crowded.add(card)
+            found = f"it is {now[card]}, which leaves {rough_size(state.room)}: too little for this sweep's trials."
+            fix = "none is needed: trials keep off the card until it has room again. Or ask the holder to move."
+            self._emit(Warned((Finding("low-memory", found, fix, state.host, state.card.id, model=state.card.name),)))
+
+
+def _trials(count: int) -> str:
+    return "one trial" if count == 1 else f"up to {count} trials"
+
+
+def _names(states: Iterable[CardState]) -> str:
+    by_host = defaultdict(list)
+    for each in states:
+        by_host[each.key[0], each.host].append(each.card.id)
+    return listed([f"GPU {listed(ids, 16)} on {host}" for (_, host), ids in by_host.items()], 4, "; ")

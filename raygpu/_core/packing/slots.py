@@ -1,0 +1,63 @@
+"""One trial's place on a card, and what has been measured of it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from raygpu._core.capacity import Request
+from raygpu._core.events import Load
+from raygpu._core.policy import CardKey
+from raygpu._devices.sizes import MIB
+
+_STEADY_S = 2.0
+_NOISE = 0.02
+_OTHER_LIBRARY = 64 * MIB  # what is more than that outside torch is work, not a context that has grown
+
+
+class Grant(NamedTuple):
+    """The room for a trial that ran out of memory: what it is known to need, and what it is to have."""
+
+    needed: int
+    wanted: int
+
+
+@dataclass(eq=False)
+class Slot:
+    unit: Hashable
+    request: Request
+    given_cap: int | None = None
+    """What gpu_memory comes to on this kind of card."""
+    card: CardKey | None = None
+    load: Load | None = None
+    size: int = 0
+    """Its peak, with `outside_torch` and without the context."""
+    outside_torch: int = 0
+    is_measured: bool = False
+    """Its size has stood still for a moment."""
+    steady_size: int | None = None
+    """Its size, if that stood still while it was seen to work. One that only waits may be loading its data."""
+    _grew: Load | None = None
+
+    def begin(self, unit: Hashable) -> None:
+        """The next trial in the same process."""
+        self.unit, self.load, self._grew = unit, None, None
+        self.size, self.is_measured, self.steady_size = 0, False, None
+
+    @property
+    def is_at_work(self) -> bool:
+        return self.load is not None and (self.load.allocations > 0 or self.outside_torch > _OTHER_LIBRARY)
+
+    def measure(self, load: Load, context: int) -> None:
+        self.load = load
+        self.outside_torch = max((load.overhead or 0) - context, 0)
+        size = max(self.size, load.peak + self.outside_torch)
+        if self._grew is None or size > self.size * (1 + _NOISE):
+            self._grew = load if self.is_at_work else None
+        self.size = size
+        is_still = self._grew is not None and load.time - self._grew.time >= _STEADY_S
+        has_worked = self._grew is not None and is_still and load.allocations > self._grew.allocations
+        self.is_measured |= is_still or load.reports > 0
+        if self.steady_size is None and (has_worked or (load.reports > 0 and self.is_at_work)):
+            self.steady_size = size

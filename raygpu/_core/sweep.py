@@ -1,0 +1,310 @@
+"""A session's part in a sweep: it feeds the packer with what workers and nodes tell, and carries out its decisions.
+
+A trial that takes half a card or less is *shared*: the packer picks its card. Any other goes where Ray puts it,
+and is only kept off the cards that strangers have filled.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+
+from raygpu._core.capacity import Request, share_for
+from raygpu._core.events import (
+    AttemptId,
+    Check,
+    Emit,
+    Failed,
+    Load,
+    Mailbox,
+    OfAttempt,
+    Shortfall,
+    Usage,
+    WorkerEvent,
+)
+from raygpu._core.packing.learned import Learned
+from raygpu._core.packing.news import News
+from raygpu._core.packing.occupancy import Occupancy
+from raygpu._core.packing.packer import Offer, Packer
+from raygpu._core.packing.slots import Grant, Slot
+from raygpu._core.plan import Launch
+from raygpu._core.policy import CardKey
+from raygpu._core.ports import Clock, Cluster, Group
+from raygpu.spec import GpuSpec
+
+_LOOK_S = 0.25
+
+
+@dataclass
+class _Trial:
+    slot: Slot | None
+    order: Request | None = None
+    """What the placer has been asked for, until the group is taken."""
+    cards: set[CardKey] = field(default_factory=set)
+    processes: set[tuple[str, int]] = field(default_factory=set)
+    attempts: dict[AttemptId, tuple[Check, Hashable]] = field(default_factory=dict)
+    """Those that have passed their check and not ended, each with its unit."""
+
+
+class Sweep:
+    def __init__(
+        self, spec: GpuSpec, cluster: Cluster, mailbox: Mailbox, emit: Emit, clock: Clock, read: Callable[[], None]
+    ) -> None:
+        """`read` takes in what the workers have posted."""
+        self._cluster, self._mailbox, self._now, self._read = cluster, mailbox, clock.monotonic, read
+        self._is_auto = spec.gpus_per_worker == "auto"
+        self._occupancy = Occupancy(cluster.driver)
+        self.packer = Packer(self._occupancy, is_auto=self._is_auto, given=spec.gpu_memory, idle_only=cluster.is_idle)
+        self._news = News(self.packer, self._occupancy, emit)
+        self.most_at_once: int | None = None
+        self._trials: dict[Launch, _Trial] = {}
+        self._by_slot: dict[Slot, Launch] = {}
+        self._ordered: dict[Launch, _Trial] = {}
+        self._requests: Counter[Request] = Counter()
+        self._offers: dict[Request, Offer] = {}
+        self._closed: dict[CardKey, str] = {}
+        self._restarting: set[Hashable] = set()
+        """The units that have a grant, and have yet to start with it."""
+        self._caps: dict[str, int | None] = {}
+        self._next_look = 0.0
+
+    @property
+    def learned(self) -> Learned:
+        return Learned.of(self.packer, self._occupancy)
+
+    # A trial's way to its card.
+
+    def is_shared(self, request: Request) -> bool:
+        is_small = sum(bool(each.get("GPU")) for each in request.bundles) == 1 and request.gpus <= 0.5
+        return is_small and (self._is_auto or self._cluster.card_count(request) > 1)
+
+    def add(self, launch: Launch, *, is_shared: bool) -> None:
+        if not launch.request.gpus:
+            return
+        slot = Slot(launch.unit, launch.request, launch.plan.settings.cap) if is_shared else None
+        self._trials[launch] = _Trial(slot)
+        self._requests[launch.request] += 1
+        self._occupancy.has_unchecked_workers |= launch.request.gpus != launch.plan.gpus
+        if slot:
+            self._by_slot[slot], self._next_look = launch, 0
+            self.packer.add(slot)
+
+    def has_card(self, launch: Launch) -> bool:
+        return launch in self._trials and bool((slot := self._trials[launch].slot) and slot.card)
+
+    def is_ready(self, launch: Launch) -> bool:
+        trial = self._ordered.get(launch)
+        return bool(trial and trial.order and self._cluster.placer.is_ready(trial.order))
+
+    def take(self, launch: Launch) -> Group:
+        """The launch's group. Its plan is complete only now."""
+        trial = self._ordered.pop(launch)
+        assert trial.slot
+        assert trial.order
+        launch.group, trial.order = self._cluster.placer.take(trial.order), None
+        if self._is_auto:
+            settings = replace(launch.plan.settings, cap=self.packer.cap(trial.slot))
+            launch.plan = replace(launch.plan, settings=settings, share=self._share(trial.slot), is_packed=True)
+        return launch.group
+
+    def _share(self, slot: Slot) -> float | None:
+        assert slot.card
+        state = self._occupancy.cards[slot.card]
+        if not (self.packer.learns or slot.unit in self.packer.grants):
+            return None
+        return round(self.packer.reservation(slot, state) / state.room, 4) if state.room else 1
+
+    def may_begin(self, launch: Launch) -> bool:
+        """False if a stranger has taken its card since it was placed. It then has to be released."""
+        trial = self._trials.get(launch)
+        if trial is None or not any(self._occupancy.cards[each].has_stranger for each in trial.cards):
+            return True
+        self._close_cards()
+        return self._closed.keys().isdisjoint(trial.cards)
+
+    def began(self, launch: Launch) -> None:
+        self._restarting.discard(launch.unit)
+
+    def may_renew(self, launch: Launch, unit: Hashable) -> bool:
+        """Whether the process of a trial that has ended may serve this one."""
+        if (trial := self._trials.get(launch)) is None:
+            return True
+        if trial.slot is None:
+            return self._closed.keys().isdisjoint(trial.cards)
+        return self.packer.may_renew(trial.slot, unit, self._offer(launch.request))
+
+    def renew(self, launch: Launch, unit: Hashable) -> None:
+        if (trial := self._trials.get(launch)) and trial.slot and trial.slot.unit != unit:
+            trial.slot.begin(unit)
+
+    def remove(self, launch: Launch) -> None:
+        if (trial := self._trials.pop(launch, None)) is None:
+            return
+        self._requests -= Counter([launch.request])
+        self._withdraw(launch)
+        for node_id, pid in trial.processes:
+            self._occupancy.ended(node_id, pid, self._now())
+        if trial.slot:
+            del self._by_slot[trial.slot]
+            self.packer.remove(trial.slot, self._now())
+            self._next_look = 0
+
+    def _withdraw(self, launch: Launch) -> None:
+        if (trial := self._ordered.pop(launch, None)) and trial.order:
+            self._cluster.placer.withdraw(trial.order)
+            trial.order = None
+
+    # What workers tell.
+
+    def accept(self, launch: Launch, event: WorkerEvent) -> None:
+        if (trial := self._trials.get(launch)) is None:
+            return
+        if isinstance(event, Check) and event.devices:
+            self._checked(trial, event)
+            if event.state == "done" and not event.faults:
+                trial.attempts[event.attempt] = event, launch.unit
+        elif isinstance(event, OfAttempt) and event.attempt in trial.attempts:
+            check, unit = trial.attempts[event.attempt]
+            if isinstance(event, Load) and trial.slot and trial.slot.unit == unit:
+                self.packer.measure(trial.slot, event, self._now())
+                self._occupancy.holds(check.node_id, check.pid, trial.slot.size)
+            elif isinstance(event, Failed) and (lack := event.shortfall):
+                self._occupancy.holds(check.node_id, check.pid, lack.held)
+                self._occupancy.saw((check.node_id, lack.device.ray_id), lack.device.card, lack.time)
+            elif isinstance(event, Usage) and event.outcome != "running":
+                del trial.attempts[event.attempt]
+                self._ended(launch, trial.slot, unit, event)
+
+    def _checked(self, trial: _Trial, check: Check) -> None:
+        keys, process = [(check.node_id, each.ray_id) for each in check.devices], (check.node_id, check.pid)
+        for key, device in zip(keys, check.devices, strict=True):
+            self._occupancy.add_card(key, check.node, device.card)
+            if process not in trial.processes:  # its later events repeat this reading
+                self._occupancy.saw(key, device.card, check.start)
+        trial.cards.update(keys)
+        trial.processes.add(process)
+        self._occupancy.started(*process, keys)
+        for key, device, after in zip(keys, check.devices, check.cards_after, strict=False):
+            self._occupancy.saw_context(key, check.pid, device.card, after)
+            self._occupancy.saw(key, after, check.start + (check.check_s or 0))
+
+    def _ended(self, launch: Launch, slot: Slot | None, unit: Hashable, usage: Usage) -> None:
+        peak = max(each.peak or 0 for each in usage.cards)
+        if usage.outcome == "failed" or not (peak or usage.conclusive):
+            return
+        if slot and self._is_auto:
+            self.packer.finished(slot, unit, peak)
+            self._next_look = 0
+        else:
+            self.packer.sizes[launch.request.accelerator_type].note(unit, peak)
+
+    def more_room(self, launch: Launch, node_id: str, lack: Shortfall, *, is_last: bool) -> Grant | None:
+        """For a trial that has run out of memory. It holds once it is passed to `grant`."""
+        trial, state = self._trials.get(launch), self._occupancy.cards.get((node_id, lack.device.ray_id))
+        is_packed = bool(self._is_auto and trial and trial.slot)
+        if state is None or not (state.has_stranger or is_packed):
+            return None
+        offer = self._offer(launch.request)
+        return self.packer.grant(launch.unit, state, lack, offer, is_packed=is_packed, is_last=is_last)
+
+    def grant(self, launch: Launch, grant: Grant) -> None:
+        self.packer.grants[launch.unit] = grant
+        self._restarting.update([] if self.has_card(launch) else [launch.unit])
+        self._close_cards()
+
+    # Time passes.
+
+    def poll(self) -> None:
+        if (now := self._now()) < self._next_look or not self._trials:
+            return
+        self._next_look = now + _LOOK_S
+        self._offers.clear()
+        self._occupancy.forget_exited(now)
+        self._take_readings()
+        self._close_cards()
+        if self._cluster.is_idle:
+            for request in self._cluster.placer.unmet():
+                self._cluster.follow_idle(request, self.most_at_once)
+        if self._by_slot:
+            self._reconsider_orders(now)
+            self._place(now)
+            if reasons := self.packer.adjust(now):
+                self._place(now)
+            self._news.of_plans(self._offers, reasons, now)
+            self._publish_caps()
+        self._cluster.placer.expect(self._demand())
+
+    def _offer(self, request: Request) -> Offer:
+        if request not in self._offers:
+            nodes, cards = self._cluster.offer(request)
+            states = [self._occupancy.add_card(key, host, card) for key, (host, card) in cards.items()]
+            self._offers[request] = Offer(states, {node.id: node for node in nodes})
+        return self._offers[request]
+
+    def _take_readings(self) -> None:
+        """Nodes are watched only while a decision depends on it, as that takes a process on each."""
+        if self._cluster.is_idle or (self._is_auto and self._by_slot):
+            states = {each.key: each for request in self._requests for each in self._offer(request).cards}
+        else:
+            states = {key: each for key, each in self._occupancy.cards.items() if each.has_stranger}
+        readings = self._cluster.watch({key: each.card for key, each in states.items()})
+        if readings:
+            self._read()  # a process that shows in a reading has told its pid by now
+        for reading in readings:
+            self.packer.host_room[reading.node_id] = reading.host_room
+            for ray_id, (card, percent) in reading.cards.items():
+                self._occupancy.saw((reading.node_id, ray_id), card, reading.time)
+                if percent is not None:
+                    self._occupancy.cards[reading.node_id, ray_id].percents.append(percent)
+
+    def _close_cards(self) -> None:
+        closed = {}
+        if any(each.has_stranger for each in self._occupancy.cards.values()):
+            for request in self._requests:
+                offer = self._offer(request)
+                for state in offer.cards:
+                    if reason := self.packer.why_closed(state, request, offer, self._restarting):
+                        closed[state.key] = reason
+        if closed.keys() != self._closed.keys():
+            was_closed, self._closed = self._closed, closed
+            self._cluster.keep_off({key: f"{self._occupancy.cards[key].name} is {why}" for key, why in closed.items()})
+            self._news.of_strangers(was_closed, closed)
+
+    def _reconsider_orders(self, now: float) -> None:
+        """A trial goes back to the queue if its card has been ruled out, or is not to be had from Ray."""
+        for launch, trial in reversed(list(self._ordered.items())):
+            assert trial.slot
+            assert trial.slot.card
+            assert trial.order
+            card, is_blocked = trial.slot.card, self._cluster.placer.is_blocked(trial.order)
+            if is_blocked:
+                self.packer.pass_over(card, now)
+            if is_blocked or card in self._closed or all(e.key != card for e in self._offer(launch.request).cards):
+                self._withdraw(launch)
+                self.packer.remove(trial.slot, now)
+                self.packer.add(trial.slot, at_front=True)
+
+    def _place(self, now: float) -> None:
+        for slot in self.packer.place(self._offer, now):
+            launch = self._by_slot[slot]
+            trial = self._ordered[launch] = self._trials[launch]
+            trial.order = replace(slot.request, card=slot.card)
+            self._cluster.placer.ask(trial.order, poll=False)
+        self._cluster.placer.poll()
+
+    def _publish_caps(self) -> None:
+        slots = [each for slots in self.packer.on_card.values() for each in slots] if self.packer.learns else []
+        caps = {self._by_slot[each].plan.key: self.packer.cap(each) for each in slots}
+        if caps != self._caps:
+            self._caps = caps
+            self._mailbox.publish(caps)
+
+    def _demand(self) -> Counter[Request]:
+        """The waiting trials as an autoscaler is to see them: with the share of a card that they would really take."""
+        demand: Counter[Request] = Counter()
+        for request, count in self.packer.waiting().items():
+            if self.packer.learns:
+                request = request.with_share(share_for(max([1, *map(len, self.packer.on_card.values())])))
+            demand[request] += count
+        return demand

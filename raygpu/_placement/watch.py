@@ -1,0 +1,67 @@
+"""Reading cards again and again in mid-run, through an actor on each node. No call here waits for a node."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+
+from raygpu._core.events import NodeReading
+from raygpu._core.policy import CardKey
+from raygpu._devices import nvml
+from raygpu._devices.nvml import Card
+from raygpu._ray import private
+from raygpu._ray.mailbox import on_node
+from raygpu._ray.shipping import shipped
+
+_EVERY_S = 1.0
+_HOST_RESERVE = 0.1  # Ray kills workers when 95% of a node's memory is in use
+
+
+def read(node_id: str, cards: Mapping[str, Card]) -> NodeReading:
+    """On the node. `cards` go by Ray's id."""
+    now, (total, used) = time.time(), private.host_memory()
+    readings = {ray_id: (nvml.refreshed(card), nvml.utilization(card)) for ray_id, card in cards.items()}
+    return NodeReading(node_id, now, readings, int(total * (1 - _HOST_RESERVE)) - used)
+
+
+class Watch:
+    def __init__(self) -> None:
+        self._actors: dict[str, Any] = {}
+        self._futures: dict[str, Any] = {}
+        self._next = 0.0
+
+    def __call__(self, cards: Mapping[CardKey, Card]) -> list[NodeReading]:
+        """Have these cards read, and return the readings that have come in since the last call."""
+        futures, readings = list(self._futures.values()), []
+        done = ray.wait(futures, num_returns=len(futures), timeout=0)[0] if futures else []
+        for node_id in [each for each, future in self._futures.items() if future in done]:
+            with contextlib.suppress(ray.exceptions.RayError):
+                readings.append(ray.get(self._futures.pop(node_id)))
+        if cards and time.monotonic() >= self._next:
+            self._next = time.monotonic() + _EVERY_S
+            by_node: dict[str, dict[str, Card]] = defaultdict(dict)
+            for (node_id, ray_id), card in cards.items():
+                by_node[node_id][ray_id] = card
+            for node_id in by_node.keys() - self._futures.keys():
+                self._actors[node_id] = self._actors.get(node_id) or _reader_on(node_id)
+                self._futures[node_id] = self._actors[node_id].read.remote(node_id, by_node[node_id])
+        return readings
+
+    def close(self) -> None:
+        while self._actors:
+            ray.kill(self._actors.popitem()[1])
+
+
+def _reader_on(node_id: str) -> Any:
+    read_node = shipped(read)
+
+    class RayGpuWatch:
+        def read(self, *args: Any) -> Any:
+            return read_node(*args)
+
+    return ray.remote(RayGpuWatch).options(max_restarts=-1, **on_node(node_id)).remote()
