@@ -352,7 +352,9 @@ def test_auto_packs_trials_by_memory_and_a_greedy_one_fails_alone(sim):
         until(lambda: len(notes(config["log"])) >= 3)
         return {"size": len(compute(600 if config["n"] == 0 else 50))}
 
-    sweep = tuner({"device_ids": [3], "gpus_per_worker": "auto", "gpu_memory": "128MiB"}, 3, together)
+    sweep = tuner(
+        {"device_ids": [3], "gpus_per_worker": "auto", "gpu_memory": "128MiB", "max_restarts": 0}, 3, together
+    )
     results = sweep.fit()
     assert ["out of memory" in str(each.error) for each in results] == [True, False, False]
     assert {each.share for each in sweep.gpu_report.attempts} == {0.3333}
@@ -367,10 +369,10 @@ def test_idle_passes_over_cards_that_others_compute_on(sim, said):
     assert "GPU 0: in use by pid 4242" in said()[0]
 
 
-def test_with_no_idle_card_the_error_names_the_holders_and_says_to_wait(sim):
+def test_with_no_idle_card_the_wait_names_the_holders_and_ends_in_time(sim):
     sim.machine([{"foreign": [{"pid": 4242, "mib": 300}]}] * 4)
-    with pytest.raises(GpuRequestError, match=r"(?s)allows none; GPU 0: in use by pid 4242.*Fix: +wait until"):
-        tuner({"device_ids": "idle"}).fit()
+    with pytest.raises(GpuRequestError, match=r"(?s)wait-timeout.*GPU 0: in use by pid 4242.*Fix: +wait until"):
+        tuner({"device_ids": "idle", "wait_timeout_s": 1}).fit()
     assert not sim.events("context")
 
 
