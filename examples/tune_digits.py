@@ -30,7 +30,7 @@ def trial(config, parts):
 if __name__ == "__main__":
     images, labels = load_digits(return_X_y=True)
     parts = train_test_split((images / 16).astype("float32"), labels, random_state=0)
-    spec = raygpu.GpuSpec(gpus_per_worker="auto", gpu_memory="1GiB", device_ids=sys.argv[1:] or None)
+    spec = raygpu.GpuSpec(gpus_per_worker="auto", device_ids=sys.argv[1:] or None)
     tuner = raygpu.gpu_tuner(
         tune.with_parameters(trial, parts=parts),
         resources=spec,

@@ -142,7 +142,7 @@ class GpuSpec(BaseModel):
     )
     memory_wait_s: _Seconds = Field(60, description="Seconds that a worker waits for gpu_memory to come free.")
     wait_timeout_s: _Seconds | None = Field(
-        None, description="Seconds to wait for GPUs that are busy in Ray, or still to come from an autoscaler."
+        None, description="Seconds to wait for GPUs that are busy, or still to come from an autoscaler."
     )
 
     if TYPE_CHECKING:

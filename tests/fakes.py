@@ -27,13 +27,20 @@ class Clock:
 
 class Mailbox:
     def __init__(self, clock):
-        self.clock, self.losses, self.topics = clock, 0, {}
+        self.clock, self.losses, self.topics, self.notes = clock, 0, {}, {}
 
     def post(self, topic, event):
         self.topics.setdefault(topic, []).append((self.clock.now, event))
 
     def drain(self, topic):
         return self.topics.pop(topic, [])
+
+    def publish(self, notes):
+        self.notes = notes
+
+    def exchange(self, topic, event, key):
+        self.post(topic, event)
+        return [self.notes[key]] if key in self.notes else []
 
     def die(self):
         self.topics.clear()

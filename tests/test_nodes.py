@@ -160,6 +160,24 @@ def test_a_cluster_that_has_yet_to_get_a_card_still_verifies_pins_and_packs_by_m
         assert packing.cluster.room_for(Request([{"GPU": 1}])) == 2
 
 
+def test_a_packed_sweep_gives_each_node_what_its_cards_hold(sim, grow):
+    def holds(config):
+        import torch
+
+        kept = torch.empty(3 << 30, dtype=torch.uint8, device="cuda")
+        note(config["log"])
+        until(lambda: len(notes(config["log"])) >= 4)
+        return {"size": len(kept)}
+
+    grow([{"memory_mib": 6000}])
+    excluded = {grow([{}, A100], "large").node_id: [0]}
+    sweep({"gpus_per_worker": "auto", "exclude_device_ids": excluded}, 4, holds, log=os.path.abspath("log"))
+    assert sorted((each["machine"], each["gpu"]) for each in sim.events("context")) == [
+        ("head", 0),
+        *[("large", 1)] * 3,
+    ]
+
+
 def test_queued_pinned_work_asks_for_nodes_until_one_comes_that_it_cannot_use(grow, monkeypatch):
     monkeypatch.setenv("RAY_NODE_TYPE_NAME", "group")
     grow(2)

@@ -174,6 +174,7 @@ class Sweep:
                 self._occupancy.saw((check.node_id, lack.device.ray_id), lack.device.card, lack.time)
             elif isinstance(event, Usage) and event.outcome != "running":
                 del trial.attempts[event.attempt]
+                self._occupancy.holds(check.node_id, check.pid, max(each.peak or 0 for each in event.cards))
                 self._ended(launch, trial.slot, unit, event)
 
     def _checked(self, trial: _Trial, check: Check) -> None:
@@ -255,7 +256,9 @@ class Sweep:
             self.packer.host_room[reading.node_id] = reading.host_room
             for ray_id, (card, percent) in reading.cards.items():
                 self._occupancy.saw((reading.node_id, ray_id), card, reading.time)
-                if percent is not None:
+                # Between two trials a card is idle, however busy each keeps it.
+                slots = self.packer.on_card.get((reading.node_id, ray_id), ())
+                if percent is not None and any(each.is_at_work for each in slots):
                     self._occupancy.cards[reading.node_id, ray_id].percents.append(percent)
 
     def _close_cards(self) -> None:

@@ -11,7 +11,7 @@ from raygpu._devices.sizes import GIB, rough_size
 from raygpu.errors import listed
 
 _LOCK_FOLDER = "/tmp"  # not TMPDIR, which differs between the users and jobs that must see each other's claims
-_UNEXPLAINED_USE = GIB  # the driver itself takes a few hundred MiB
+UNEXPLAINED_USE = GIB  # the driver itself takes a few hundred MiB
 # A desktop's display server, and the MPS server, which stays when its clients have gone.
 _SERVICES = ("Xorg", "Xwayland", "gnome-shell", "gnome-remote", "kwin", "plasmashell", "nvidia-cuda-mps")
 
@@ -28,7 +28,7 @@ def why_busy(card: Card, own_pids: Collection[int] = ()) -> str | None:
     # A container may be shown no processes at all.
     if not card.holders and not card.displays and card.total and card.free is not None:
         used = card.total - card.free if card.used is None else card.used
-        if used > _UNEXPLAINED_USE:
+        if used > UNEXPLAINED_USE:
             return f"{rough_size(used)} is in use by a process that NVML does not list"
     return None
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 
 from raygpu._core.events import Device, Fault, fault_at
@@ -72,7 +71,7 @@ class CudaCheck:
                 faults.append(self._explain(failure, [self.devices[position]]))
         return faults
 
-    def in_process(self, guard: Callable[[], AbstractContextManager[None]], *, sees_others: bool) -> list[Fault]:
+    def in_process(self, guard: probe.Guard, *, sees_others: bool) -> list[Fault]:
         self.build = probe.build()
         faults = []
         for failure in probe.probe(

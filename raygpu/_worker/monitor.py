@@ -43,11 +43,16 @@ def _monitors() -> set[Monitor]:
 class Monitor:
     """It has two threads, so that a call to NVML that hangs does not make the worker look stalled."""
 
-    def __init__(self, plan: Plan, check: Check, tell: Tell, reports: Callable[[], int]) -> None:
+    def __init__(
+        self, plan: Plan, check: Check, tell: Tell, reports: Callable[[], int], *, is_repeat: bool = False
+    ) -> None:
+        """A repeated check has the first one's count of ECC errors, so those since then would be news again."""
         self._plan, self._check, self._tell, self._reports = plan, check, tell, reports
         self._meter = Meter(check.devices, sees_others=check.sees_others)
         self.progress = Progress(self._meter, reports, plan.stall_s)
-        self._healths = {device: Health(device.card) for device in check.devices}
+        self._healths = {
+            each: Health(replace(each.card, ecc_errors=None) if is_repeat else each.card) for each in check.devices
+        }
         self._gauge = Gauge(plan, check, reports) if plan.is_packed and check.devices else None
         self._reading = threading.Lock()
         self._stopped = threading.Event()
@@ -111,7 +116,7 @@ class Monitor:
     def _tell_strays(self) -> None:
         if not self._told_strays and self._meter.strays():
             self._told_strays = True
-            self._tell(replace(self.usage(), conclusive=False))
+            self._tell(self.usage(conclusive=False))
 
     def usage(self, outcome: Outcome = "running", *, conclusive: bool = True) -> Usage:
         return Usage(self._check.attempt, self._meter.read(), outcome, conclusive, self._meter.strays())

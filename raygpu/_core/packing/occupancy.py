@@ -8,12 +8,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from raygpu._core.policy import CardKey
-from raygpu._devices.idle import why_busy
+from raygpu._devices.idle import UNEXPLAINED_USE, why_busy
 from raygpu._devices.nvml import Card, Holder
 from raygpu._devices.sizes import CONTEXT_ALLOWANCE, rough_size
 from raygpu.errors import listed
 
-_EXIT_S = 15.0  # a process keeps its memory for a while after its trial has ended
+_EXIT_S, _LONGEST_EXIT_S = 3.0, 15.0  # a process keeps its memory for a while after its trial has ended
 _RAYS, _RAYGPUS = "ray::", "ray::raygpu"  # how the names of Ray's workers begin, and of those that try a card
 
 
@@ -58,10 +58,13 @@ class _Process:
     cards: Collection[CardKey] = ()
     held: float = math.inf
     """The most that it is known to have held, without its context."""
+    listed_as: Collection[int] = ()
+    """The pids that NVML shows for it, where those are the host's."""
+    ended_at: float = math.inf
 
 
 class Occupancy:
-    """In a container NVML may show the host's pids, or none. Then only the counts and the sums can be compared."""
+    """In a container NVML may show the host's pids, or none. A process is then known by when it appeared."""
 
     def __init__(self, driver: tuple[str, int] | None = None) -> None:
         """`driver` is the node id and pid of the user's own process, which is no colleague."""
@@ -71,6 +74,7 @@ class Occupancy:
         self._driver = driver
         self._processes: dict[str, dict[int, _Process]] = defaultdict(dict)
         self._leaving: deque[tuple[float, str, int]] = deque()
+        self._now = 0.0
         self._shows_our_pids: set[str] = set()
 
     def add_card(self, key: CardKey, host: str, card: Card) -> CardState:
@@ -87,9 +91,11 @@ class Occupancy:
             process.held = size
 
     def ended(self, node_id: str, pid: int, now: float) -> None:
-        self._leaving.append((now + _EXIT_S, node_id, pid))
+        self._processes[node_id].get(pid, _Process()).ended_at = now
+        self._leaving.append((now + _LONGEST_EXIT_S, node_id, pid))
 
     def forget_exited(self, now: float) -> None:
+        self._now = now
         while self._leaving and self._leaving[0][0] < now:
             _, node_id, pid = self._leaving.popleft()
             self._processes[node_id].pop(pid, None)
@@ -107,24 +113,32 @@ class Occupancy:
         ours = [each for each in card.holders if self._is_ours(key[0], each)]
         if any(each.pid in processes and each.used for each in ours):
             self._shows_our_pids.add(key[0])
-        own = [each for each in processes.values() if key in each.cards]
-        if key[0] in self._shows_our_pids or not own:
-            state.taken = max(used - sum(each.used or 0 for each in ours), 0)
-            state.strangers = tuple(each for each in card.holders if each not in ours)
-            state.has_stranger = bool(state.strangers) or not (own or card.holders or why_busy(card) is None)
-        else:
-            held = sum(each.held + state.context for each in own)
-            state.taken = min(state.taken, used) if held == math.inf else max(used - int(held), 0)
-            # Those that were there before the sweep's are known. Of the others, nobody can tell which is whose.
-            known = tuple(each for each in card.holders if any(each.pid == old.pid for old in state.strangers))
-            state.strangers = known or (card.holders if len(card.holders) > len(own) else ())
-            state.has_stranger = bool(state.strangers)
+        unlisted, others = self._unlisted_on(key), tuple(each for each in card.holders if each not in ours)
+        rest = used - sum(each.used or 0 for each in ours) - sum(each.held + state.context for each in unlisted)
+        state.taken = min(state.taken, used) if rest == -math.inf else max(int(rest), 0)
+        # Any of the others may be an unlisted process of the sweep's, unless it was there before or they are too many.
+        known = tuple(each for each in others if any(each.pid == old.pid for old in state.strangers))
+        state.strangers = others if len(others) > len(unlisted) + len(known) or not unlisted else known
+        reserve = used - (used if card.used is None else card.used)
+        is_hidden = not (card.holders or card.displays) and state.taken - reserve > UNEXPLAINED_USE
+        state.has_stranger = bool(state.strangers) or is_hidden
         state.best_room = max(state.best_room, state.room)
+
+    def _unlisted_on(self, key: CardKey) -> list[_Process]:
+        """The sweep's processes on a card whose entries in NVML are not known."""
+        processes = () if key[0] in self._shows_our_pids else self._processes[key[0]].values()
+        return [p for p in processes if key in p.cards and not p.listed_as and self._now < p.ended_at + _EXIT_S]
 
     def saw_context(self, key: CardKey, pid: int, before: Card, after: Card) -> None:
         """From the readings on either side of a process's first check, after which its torch holds nothing."""
-        size = next((each.used for each in after.holders if each.pid == pid), None)
-        if size is None and not before.holders and len(after.holders) <= 1 and self.own_on(key) <= 1:
+        new = [h for h in after.holders if all(h.pid != old.pid for old in before.holders)]
+        new = [h for h in new if h.pid == pid] or [h for h in new if not self._is_ours(key[0], h)]
+        unlisted, size = self._unlisted_on(key), new[0].used if len(new) == 1 else None
+        if new and new[0].pid != pid and len(new) <= len(unlisted):
+            # Processes that start together cannot be told apart, so each stands for all.
+            for process in unlisted if len(new) == len(unlisted) else [self._processes[key[0]][pid]]:
+                process.listed_as = [each.pid for each in new]
+        if not after.holders and len(unlisted) == 1:
             size = (before.free or 0) - (after.free or 0)
         for state in self.cards.values() if size and size > 0 else ():
             if state.key == key or (state.measured_context is None and state.card.name == after.name):
@@ -138,9 +152,10 @@ class Occupancy:
         return why_busy(state.card, ours) if state.has_stranger else None
 
     def _is_ours(self, node_id: str, holder: Holder) -> bool:
-        command = holder.command or ""
+        command, processes = holder.command or "", self._processes[node_id]
         return (
-            not self._processes[node_id].keys().isdisjoint((holder.pid, *holder.parents))
+            not processes.keys().isdisjoint((holder.pid, *holder.parents))
+            or any(holder.pid in each.listed_as for each in processes.values())
             or command.startswith(_RAYGPUS)
             or (self.has_unchecked_workers and command.startswith(_RAYS))
         )

@@ -1,0 +1,243 @@
+"""A whole sweep with no Ray: a real session and packer, on modelled cards and trials. Sizes are in MiB.
+
+A trial's kernels need the card for `duty` of the time, and take turns with those of its neighbours.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from itertools import count
+
+import fakes
+
+from raygpu import Finding, GpuSpec
+from raygpu._core.capacity import Node, Request
+from raygpu._core.events import Check, Device, Failed, Load, NodeReading, Said, Shortfall, Usage, Use, Warned
+from raygpu._core.session import Session
+from raygpu._devices.nvml import Card, Holder
+
+MIB = 1 << 20
+TICK_S, START_S = 0.5, 3
+_MOST_PENDING = 200  # as in Tune
+
+
+@dataclass(eq=False)
+class Trial:
+    mib: int = 1000
+    seconds: float = 20
+    duty: float = 0.05
+    grows_to: int = 0
+    """Halfway through."""
+    host_mib: int = 100
+    shows_progress: bool = True
+    done_s: float = 0
+    starts: list = field(default_factory=list)
+    """The time and the card of each."""
+    outcome: str = "waiting"
+
+    @property
+    def needs(self):
+        return self.grows_to if self.grows_to and self.done_s >= self.seconds / 2 else self.mib
+
+
+@dataclass(eq=False)
+class Gpu:
+    mib: int = 16000
+    node: str = "a"
+    context: int = 300
+    stranger: int = 0
+    is_held_in_ray: bool = False
+    most_at_once: int = 0
+    processes: list = field(default_factory=list)
+
+    @property
+    def free(self):
+        return self.mib - self.stranger - sum(each.held + self.context for each in self.processes)
+
+
+@dataclass(eq=False)
+class Process:
+    trial: Trial
+    launch: object
+    pid: int
+    gpu: Gpu = None
+    up_at: float = 0
+    check: Check = None
+    held: int = 0
+    steps: float = 0
+    cap: int = None
+
+
+class Cluster(fakes.Cluster):
+    driver, is_idle = ("a", 1), False
+
+    def __init__(self, model):
+        super().__init__(range(len(model.gpus)), model.clock)
+        self.model, self.kept_off, self.expected, self.read_at = model, {}, Counter(), 0
+
+    def offer(self, request):
+        names = dict.fromkeys(gpu.node for gpu in self.model.gpus)
+        nodes = [Node(name, name, {"CPU": self.model.cpus}) for name in names]
+        return nodes, {self.model.key(gpu): (gpu.node, self.model.reading(gpu)) for gpu in self.model.gpus}
+
+    def watch(self, cards):
+        if self.clock.now < self.read_at + 1:
+            return []
+        self.read_at = self.clock.now
+        return [self.model.node_reading(node, cards) for node in {node for node, _ in cards}]
+
+    def keep_off(self, cards):
+        self.kept_off = cards
+
+    def share(self, request, await_card):
+        return 1 / self.model.given_count
+
+    def cap(self, request):
+        return self.model.given_count and (self.model.gpus[0].mib // self.model.given_count - 512) * MIB
+
+    def ask(self, request, poll=True):
+        self.wanted[request] += 1
+
+    def expect(self, requests):
+        self.expected = requests
+
+    def is_blocked(self, request):
+        return self.model.gpus[int(request.card[1])].is_held_in_ray
+
+    def is_ready(self, request):
+        return not self.is_blocked(request)
+
+    def take(self, request):
+        self.withdraw(request)
+        return fakes.Group([int(request.card[1])])
+
+
+class Model:
+    def __init__(self, trials, gpus=None, cpus=32, host_mib=100_000, shows_pids=True, given_count=None, **spec):
+        """NVML shows the processes' own pids, the host's (False), or none at all (None)."""
+        self.trials, self.gpus, self.cpus, self.host_mib = trials, gpus or [Gpu()], cpus, host_mib
+        self.shows_pids, self.given_count = shows_pids, given_count
+        self.clock, self.events, self._pids = fakes.Clock(), [], count(100)
+        self.mailbox, self.cluster = fakes.Mailbox(self.clock), Cluster(self)
+        spec = GpuSpec(**{"gpus_per_worker": "auto", **spec})
+        self.cluster.is_idle = spec.device_ids == "idle"
+        self.session = Session(spec, self.cluster, self.mailbox, self.events.append, self.clock)
+        self.sweep = self.session.begin_sweep()
+        self.request = Request([{"CPU": 1, "GPU": self.session.gpus(spec.gpus_per_worker, None)}])
+        self._to_come, self.queued, self.live = list(reversed(trials)), [], []
+        self.seconds = 0
+
+    @property
+    def said(self):
+        return [each.text for each in self.events if isinstance(each, Said)]
+
+    @property
+    def warned(self):
+        return [finding for each in self.events if isinstance(each, Warned) for finding in each.findings]
+
+    def key(self, gpu):
+        return gpu.node, str(self.gpus.index(gpu))
+
+    def reading(self, gpu):
+        holders = [Holder(p.pid + 10**6 * (not self.shows_pids), (p.held + gpu.context) * MIB) for p in gpu.processes]
+        holders += [Holder(4242, gpu.stranger * MIB)] * bool(gpu.stranger)
+        index, holders = self.gpus.index(gpu), () if self.shows_pids is None else tuple(holders)
+        return Card(index, f"GPU-{index}", f"M{gpu.mib}", gpu.mib * MIB, gpu.free * MIB, holders=holders)
+
+    def node_reading(self, node, watched):
+        gpus = [gpu for gpu in self.gpus if gpu.node == node]
+        percents = {gpu: min(round(100 * sum(each.trial.duty for each in gpu.processes)), 100) for gpu in gpus}
+        cards = {self.key(gpu)[1]: (self.reading(gpu), percents[gpu]) for gpu in gpus if self.key(gpu) in watched}
+        used = sum(each.trial.host_mib for gpu in gpus for each in gpu.processes)
+        return NodeReading(node, self.clock.now, cards, (self.host_mib - used) * MIB)
+
+    def run(self, seconds=None):
+        """For so long, or to the end."""
+        until = self.seconds + (seconds or 1e9)
+        while self.seconds < until and (self._to_come or self.queued or self.live):
+            self.clock.now, self.seconds = self.clock.now + TICK_S, self.seconds + TICK_S
+            assert self.seconds < 60 * len(self.trials) + 1000, "the sweep never ends"
+            while self._to_come and len(self.queued) < _MOST_PENDING:
+                self._queue(self._to_come.pop())
+            self.session.read()
+            self.sweep.poll()
+            for process in [each for each in self.queued if self._has_place(each)]:
+                self.queued.remove(process)
+                self.live.append(process)
+            for process in list(self.live):
+                if process.check:
+                    self._work(process)
+                elif self.clock.now >= process.up_at:
+                    self._begin(process)
+        return self
+
+    def _queue(self, trial):
+        launch = self.session.launch(str(id(trial)), self.request.gpus, self.request)
+        launch.name, launch.work.can_resume, launch.work.has_saved = "trial", True, True
+        self.sweep.add(launch, is_shared=self.sweep.is_shared(self.request))
+        self.queued.append(Process(trial, launch, next(self._pids)))
+
+    def _has_place(self, process):
+        if self.sweep.is_ready(process.launch):
+            process.gpu = self.gpus[self.sweep.take(process.launch).cards[0]]
+        elif self.request.gpus == 1:  # Ray takes the first free card
+            taken = [each.gpu for each in (*self.live, *self.queued)]
+            free = (gpu for gpu in self.gpus if gpu not in taken and self.key(gpu) not in self.cluster.kept_off)
+            process.gpu = next(free, None)
+        process.up_at, process.cap = self.clock.now + START_S, process.launch.plan.settings.cap
+        return process.gpu is not None
+
+    def _begin(self, process):
+        gpu, launch, before = process.gpu, process.launch, self.reading(process.gpu)
+        check = Check(launch.plan.key, "", gpu.node, gpu.node, process.pid, "waiting", self.clock.now)
+        self.session.accept(check := replace(check, devices=(Device(self.key(gpu)[1], 0, before),)))
+        if gpu.free >= gpu.context:
+            gpu.processes.append(process)
+            process.check = replace(check, state="done", check_s=0, cards_after=(self.reading(gpu),))
+            self.session.accept(process.check)
+        if not self.sweep.may_begin(launch):
+            self._end(process)
+            self._queue(process.trial)
+            return
+        if not process.check:  # it waits for memory
+            return
+        assert self.session.passes(launch)
+        self.sweep.began(launch)
+        process.trial.starts.append((self.seconds, self.gpus.index(gpu)))
+        gpu.most_at_once = max(gpu.most_at_once, len(gpu.processes))
+
+    def _work(self, process):
+        trial, gpu, attempt = process.trial, process.gpu, process.check.attempt
+        is_capped = process.cap is not None and trial.needs * MIB > process.cap
+        if trial.needs > process.held and (is_capped or trial.needs - process.held > gpu.free):
+            self._run_out(process, is_capped)
+            return
+        process.held, busy = trial.needs, sum(each.trial.duty for each in gpu.processes)
+        step = TICK_S * (0.95 / busy if busy > 1 else 1)
+        trial.done_s, process.steps = trial.done_s + step, process.steps + step * 50 * trial.shows_progress
+        if trial.done_s >= trial.seconds:
+            self.session.accept(Usage(attempt, (Use("yes", process.held * MIB),), "finished"))
+            trial.outcome = "finished"
+            self._end(process)
+        elif process.launch.plan.is_packed and self.seconds % 1 == 0:
+            overhead, steps = gpu.context * MIB if self.shows_pids else None, 1 + int(process.steps)
+            load = Load(attempt, self.clock.now, process.held * MIB, overhead, steps, 0, trial.host_mib * MIB)
+            (process.cap,) = self.mailbox.exchange("workers", load, process.launch.plan.key) or [process.cap]
+
+    def _run_out(self, process, was_capped):
+        trial, device = process.trial, Device(self.key(process.gpu)[1], 0, self.reading(process.gpu))
+        lack = Shortfall(device, self.clock.now, process.held * MIB, (trial.needs - process.held) * MIB, was_capped)
+        finding = Finding("out-of-memory", "found", "fix")
+        self.session.accept(Failed(process.check.attempt, "run", "", finding, shortfall=lack))
+        self.session.accept(Usage(process.check.attempt, (Use("yes", process.held * MIB),), "failed"))
+        step = self.session.next_step(process.launch, has_failed=True)
+        assert step.error is None, "a trial that runs out of memory keeps its own error"
+        self._end(process)
+        if step.restart:
+            self._queue(trial)
+        else:
+            trial.outcome = "failed"
+
+    def _end(self, process):
+        process.gpu.processes[:] = [each for each in process.gpu.processes if each is not process]
+        self.live.remove(process)
+        self.session.release(process.launch)

@@ -1,0 +1,225 @@
+"""The packing policy, on modelled sweeps and with no Ray."""
+
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sweep_model import MIB, START_S, Gpu, Model, Trial
+
+from raygpu._core.packing.learned import Learned
+
+
+def some(count, **keys):
+    return [Trial(**keys) for _ in range(count)]
+
+
+def starts(model):
+    return [len(each.starts) for each in model.trials]
+
+
+def outcomes(model):
+    return {each.outcome for each in model.trials}
+
+
+@pytest.mark.parametrize("shows_pids", [True, False, None])
+@pytest.mark.parametrize("shows_progress", [True, False])
+def test_seven_small_trials_pack_before_the_first_has_ended(shows_progress, shows_pids):
+    model = Model(some(7, mib=1024, seconds=15, shows_progress=shows_progress), shows_pids=shows_pids).run(START_S + 3)
+    assert sum(starts(model)) == 1
+    assert (sum(starts(model.run(8))), outcomes(model)) == (4, {"waiting"})
+    assert (starts(model.run()), outcomes(model), model.warned) == ([1] * 7, {"finished"}, [])
+    assert "up to 4 trials at once on GPU 0 on a, expecting 1.0 GiB and 300 MiB of context" in model.said[0]
+
+
+@pytest.mark.parametrize("shows_pids", [True, False, None])
+@pytest.mark.parametrize(("context", "fit"), [(50, 11), (1500, 5)])
+def test_the_real_context_counts(context, fit, shows_pids):
+    model = Model(some(30, seconds=60), [Gpu(context=context)], shows_pids=shows_pids).run()
+    assert (model.gpus[0].most_at_once, set(starts(model))) == (fit, {1})
+    assert f"up to {fit} trials" in model.said[-1]
+    assert model.said[-1].endswith("its memory holds no more.")
+    assert len(model.said) <= 3
+
+
+@pytest.mark.parametrize("share", ["auto", 0.5, 0.25, 0.01])
+def test_trials_are_spread_before_they_are_packed(share):
+    model = Model(some(6), [Gpu(), Gpu(), Gpu(node="b")], gpus_per_worker=share).run()
+    assert sorted(each.starts[0][1] for each in model.trials[:3]) == [0, 1, 2]
+    assert [each.most_at_once for each in model.gpus] == [2, 2, 2]
+
+
+def test_a_card_that_other_work_holds_in_ray_is_passed_over_until_it_is_free():
+    model = Model(some(12, seconds=30), [Gpu(is_held_in_ray=True), Gpu()], gpus_per_worker=0.5).run(20)
+    assert [each.most_at_once for each in model.gpus] == [0, 2]
+    model.gpus[0].is_held_in_ray = False
+    assert [each.most_at_once for each in model.run().gpus] == [2, 2]
+
+
+def test_trials_that_saturate_the_card_are_tried_together_only_now_and_then():
+    plain, packed = (Model(some(20, duty=1), gpus_per_worker=share).run() for share in (1, "auto"))
+    assert packed.gpus[0].most_at_once == 2
+    assert packed.seconds <= 1.01 * plain.seconds
+    assert "one trial at once" in packed.said[1]
+    assert "went no faster" in packed.said[1]
+
+
+def test_a_busy_card_takes_no_second_trial_if_no_speed_can_be_measured():
+    assert Model(some(4, duty=1, shows_progress=False)).run().gpus[0].most_at_once == 1
+
+
+def test_packing_ends_near_the_limit_of_the_cards_compute():
+    model = Model(some(40, mib=100, seconds=100, duty=0.3)).run(50)
+    assert 3 <= model.sweep.packer.paces["a", "0"].limit <= 6
+
+
+@pytest.mark.parametrize(("limit", "words"), [({"cpus": 3}, "Ray's CPUs"), ({"host_mib": 7000}, "node's own memory")])
+def test_packing_ends_with_the_nodes_cpus_or_memory(limit, words):
+    model = Model(some(12, host_mib=2000), **limit).run()
+    assert model.gpus[0].most_at_once == 3
+    assert sum(words in line for line in model.said) == 1
+
+
+def test_a_trial_may_grow_into_room_that_nobody_needs():
+    model = Model([Trial(grows_to=11_000), *some(2)]).run()
+    assert (starts(model), outcomes(model)) == ([1, 1, 1], {"finished"})
+
+
+@pytest.mark.parametrize("spec", [{}, {"gpu_memory": "1GiB", "given_count": 10}], ids=["learned", "given"])
+@pytest.mark.parametrize("max_restarts", [1, 2])
+def test_a_trial_that_outgrows_its_share_restarts_alone_and_is_not_starved(spec, max_restarts):
+    large = Trial(grows_to=15_000, seconds=40)
+    model = Model([large, *some(150)], max_restarts=max_restarts, **spec).run()
+    assert (outcomes(model), set(starts(model)[1:]), model.warned) == ({"finished"}, {1}, [])
+    assert len(large.starts) == 2
+    assert large.starts[1][0] < large.starts[0][0] + 20 + 30
+    assert sum("Restarting with more room (1 of" in line for line in model.said) == 1
+    assert model.seconds < 0.25 * 150 * 23  # one large trial does not end the packing
+
+
+@pytest.mark.parametrize(
+    ("trial", "spec"), [({"grows_to": 17_000}, {}), ({"grows_to": 15_000}, {"max_restarts": 0})], ids=["huge", "off"]
+)
+def test_where_more_room_cannot_be_had_the_trial_fails_once(trial, spec):
+    model = Model([Trial(**trial, seconds=30), *some(12)], **spec).run()
+    assert [each.outcome for each in model.trials] == ["failed", *["finished"] * 12]
+    assert (set(starts(model)), [each.code for each in model.warned]) == ({1}, ["out-of-memory"])
+
+
+def test_a_fraction_that_the_user_chose_is_not_raised():
+    model = Model(some(4, mib=9000), [Gpu(), Gpu()], gpus_per_worker=0.5).run()
+    assert (sorted(each.outcome for each in model.trials), set(starts(model))) == (
+        ["failed"] * 2 + ["finished"] * 2,
+        {1},
+    )
+
+
+def test_growth_that_has_been_seen_is_kept_free_for_later_trials():
+    model = Model(some(40, grows_to=4000, seconds=40)).run()
+    assert (outcomes(model), set(starts(model)[12:])) == ({"finished"}, {1})
+
+
+def test_mixed_cards_each_hold_their_own_number_and_a_large_trial_moves_to_a_large_one():
+    trials = [Trial(grows_to=20_000), *some(60, mib=2000)]
+    model = Model(trials, [Gpu(8000), Gpu(40_000, "b")]).run()
+    assert ([card for _, card in trials[0].starts], outcomes(model)) == ([0, 1], {"finished"})
+    assert model.gpus[0].most_at_once <= 3 < 8 <= model.gpus[1].most_at_once
+
+
+@pytest.mark.parametrize("shows_pids", [True, False, None])
+@pytest.mark.parametrize("share", [1, 0.5, "auto"])
+def test_a_stranger_is_named_kept_away_from_and_outlasted(share, shows_pids):
+    gpus = [Gpu(4000), Gpu(4000)]
+    model = Model(some(60, seconds=10), gpus, shows_pids=shows_pids, gpus_per_worker=share).run(14)
+    while gpus[1].stranger < 3500:
+        gpus[1].stranger = min(gpus[1].stranger + gpus[1].free, 3500)
+        came = model.run(0.5).seconds
+    model.run(30)
+    name = "does not list" if shows_pids is None else "pid 4242"
+    assert [(each.code, each.device, name in each.found) for each in model.warned] == [("low-memory", 1, True)]
+    gpus[1].stranger, went = 0, model.seconds
+    times = [time for each in model.run().trials for time, card in each.starts if card == 1]
+    assert not [time for time in times if came + 5 < time < went]
+    assert (outcomes(model), max(times) > went) == ({"finished"}, True)
+    assert model.said.count("GPU 1 on a takes trials again.") == 1
+
+
+def test_a_stranger_that_ends_a_running_trial_costs_a_restart_on_the_only_card():
+    model = Model([Trial(grows_to=3000)], [Gpu(4000)], gpus_per_worker=1).run(6)
+    model.gpus[0].stranger = 2000
+    assert starts(model.run(60)) == [1]
+    model.gpus[0].stranger = 0
+    assert (starts(model.run()), outcomes(model)) == ([2], {"finished"})
+
+
+@pytest.mark.parametrize("share", [1, "auto"])
+def test_a_stranger_that_was_always_there_is_not_waited_for(share):
+    model = Model([Trial(mib=9000), *some(3)], [Gpu(stranger=8000)], gpus_per_worker=share).run()
+    assert [each.outcome for each in model.trials] == ["failed", *["finished"] * 3]
+    assert [each.code for each in model.warned] == ["out-of-memory"]
+
+
+@pytest.mark.parametrize("share", [1, "auto"])
+def test_a_small_stranger_raises_no_alarm_unless_the_cards_are_to_be_idle(share):
+    for spec, used in ({}, {0, 1}), ({"device_ids": "idle"}, {0}):
+        model = Model(some(40), [Gpu(), Gpu()], gpus_per_worker=share, **spec)
+        model.cluster.follow_idle = lambda request, copies: None
+        model.run(10).gpus[1].stranger = 500
+        assert {card for each in model.run().trials for time, card in each.starts if time > 15} == used
+        assert (model.warned, sum("pid 4242" in line for line in model.said)) == ([], len(spec))
+
+
+def test_a_restored_sweep_starts_with_what_was_learned():
+    first = Model([Trial(grows_to=15_000, seconds=80), *some(40)]).run(50)
+    stored = Learned.model_validate_json(first.sweep.learned.model_dump_json())
+    second = Model(some(8))
+    stored.teach(second.sweep.packer)
+    assert starts(second.run(START_S + 1)) == [1] * 8
+    assert [grant.needed for grant in second.sweep.packer.grants.values()] == [15_000 * MIB]
+
+
+def test_waiting_trials_show_an_autoscaler_the_share_that_they_would_take():
+    model = Model(some(30, mib=2500, seconds=100)).run(30)
+    assert {request.gpus: count for request, count in model.cluster.expected.items()} == {0.25: 26}
+
+
+def mix(seed, count=40):
+    numbers = random.Random(seed)
+    sizes = [int(500 * 10 ** numbers.random()) for _ in range(count)]
+    return [Trial(size, numbers.uniform(20, 60), numbers.uniform(0.02, 0.15)) for size in sizes]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_sizes_that_vary_tenfold_beat_the_best_fraction_that_loses_none(seed):
+    fixed = [Model(mix(seed), [Gpu(), Gpu()], gpus_per_worker=share).run() for share in (0.5, 0.3333)]
+    packed = Model(mix(seed), [Gpu(), Gpu()]).run()
+    assert outcomes(packed) == {"finished"}
+    assert packed.seconds <= min(each.seconds for each in fixed if outcomes(each) == {"finished"})
+
+
+_TRIALS = st.builds(
+    Trial,
+    mib=st.integers(1, 9000),
+    seconds=st.sampled_from([0.5, 4, 30]),
+    duty=st.sampled_from([0.01, 0.3, 1]),
+    grows_to=st.sampled_from([0, 0, 0, 9000, 15_000, 50_000]),
+    shows_progress=st.booleans(),
+)
+_GPUS = st.builds(Gpu, mib=st.sampled_from([16_000, 40_000]), node=st.sampled_from("ab"), context=st.integers(50, 600))
+
+
+@settings(max_examples=80)
+@given(
+    st.lists(_TRIALS, min_size=1, max_size=25),
+    st.lists(_GPUS, min_size=1, max_size=3),
+    st.integers(1, 12),
+    st.sampled_from([True, False, None]),
+)
+def test_whatever_the_mix_only_a_trial_that_no_card_holds_is_lost(trials, gpus, cpus, shows_pids):
+    model = Model(trials, gpus, cpus, shows_pids=shows_pids).run()
+    assert {each.needs for each in trials if each.outcome == "failed"} <= {50_000}
+    assert max(starts(model)) <= 3
+    assert max(each.most_at_once for each in gpus) <= cpus
+    assert {each.code for each in model.warned} <= {"out-of-memory"}
+    assert not any(model.sweep.packer.on_card.values())
+    assert not model.cluster.wanted
