@@ -82,8 +82,8 @@ class Cluster(fakes.Cluster):
     def watch(self, cards):
         if self.clock.now < self.read_at + 1:
             return []
-        self.read_at = self.clock.now
-        return [self.model.node_reading(node, cards) for node in {node for node, _ in cards}]
+        is_first, self.read_at = not self.read_at, self.clock.now
+        return [self.model.node_reading(node, cards) for node in {node for node, _ in cards} if not is_first]
 
     def keep_off(self, cards):
         self.kept_off = cards
@@ -112,6 +112,8 @@ class Cluster(fakes.Cluster):
 
 
 class Model:
+    strangers_pid = 4242
+
     def __init__(self, trials, gpus=None, cpus=32, host_mib=100_000, shows_pids=True, given_count=None, **spec):
         """NVML shows the processes' own pids, the host's (False), or none at all (None)."""
         self.trials, self.gpus, self.cpus, self.host_mib = trials, gpus or [Gpu()], cpus, host_mib
@@ -139,7 +141,7 @@ class Model:
 
     def reading(self, gpu):
         holders = [Holder(p.pid + 10**6 * (not self.shows_pids), (p.held + gpu.context) * MIB) for p in gpu.processes]
-        holders += [Holder(4242, gpu.stranger * MIB)] * bool(gpu.stranger)
+        holders += [Holder(self.strangers_pid, gpu.stranger * MIB)] * bool(gpu.stranger)
         index, holders = self.gpus.index(gpu), () if self.shows_pids is None else tuple(holders)
         return Card(index, f"GPU-{index}", f"M{gpu.mib}", gpu.mib * MIB, gpu.free * MIB, holders=holders)
 
@@ -179,7 +181,7 @@ class Model:
     def _has_place(self, process):
         if self.sweep.is_ready(process.launch):
             process.gpu = self.gpus[self.sweep.take(process.launch).cards[0]]
-        elif self.request.gpus == 1:  # Ray takes the first free card
+        elif not self.sweep.is_shared(self.request):  # Ray takes the first free card
             taken = [each.gpu for each in (*self.live, *self.queued)]
             free = (gpu for gpu in self.gpus if gpu not in taken and self.key(gpu) not in self.cluster.kept_off)
             process.gpu = next(free, None)

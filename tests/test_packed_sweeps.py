@@ -177,12 +177,12 @@ def test_schedulers_and_searchers_work_with_packed_and_reused_actors(sim, recwar
         Steps,
         resources={**AUTO, "device_ids": [3]},
         param_space={"x": tune.uniform(0, 1)},
-        tune_config=tune.TuneConfig(metric="score", mode="max", num_samples=6, reuse_actors=True, **tuning),
+        tune_config=tune.TuneConfig(metric="score", mode="max", num_samples=9, reuse_actors=True, **tuning),
         run_config=tune.RunConfig(name="sweep", storage_path=os.getcwd(), verbose=0, stop={"training_iteration": 4}),
     )
-    assert (sweep.fit().num_terminated, sim.cards()) == (6, {3})
+    assert (sweep.fit().num_terminated, sim.cards()) == (9, {3})
     assert len(sim.events("context")) < len(sweep.gpu_report.attempts)
-    assert len(json.loads(Path("sweep/raygpu-packing.json").read_text())["trials"]) == 6
+    assert len(json.loads(Path("sweep/raygpu-packing.json").read_text())["trials"]) == 9
     goes_by_wall_time = isinstance(tuning["scheduler"], PopulationBasedTraining)
     assert ["wall-time" in str(each.message) for each in recwarn if each.category is RayGpuWarning] == [
         True

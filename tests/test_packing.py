@@ -153,9 +153,38 @@ def test_a_stranger_that_ends_a_running_trial_costs_a_restart_on_the_only_card()
 
 
 @pytest.mark.parametrize("share", [1, "auto"])
-def test_a_stranger_that_was_always_there_is_not_waited_for(share):
-    model = Model([Trial(mib=9000), *some(3)], [Gpu(stranger=8000)], gpus_per_worker=share).run()
-    assert [each.outcome for each in model.trials] == ["failed", *["finished"] * 3]
+def test_the_last_card_is_kept_while_it_holds_some_trials_and_the_driver_is_no_stranger(share):
+    for pid, first in (4242, [Trial(), Trial(12_000)]), (1, [Trial(15_400)]):
+        model = Model([*first, *some(5)], cpus=1, gpus_per_worker=share)
+        while first[-1].outcome != "finished":
+            model.run(0.5)
+        model.gpus[0].stranger, model.strangers_pid = 4000, pid
+        assert (outcomes(model.run()), model.warned) == ({"finished"}, [])
+
+
+@pytest.mark.parametrize("max_restarts", [1, 2])
+def test_a_restarted_trial_takes_a_smaller_card_that_holds_it_when_a_stranger_has_the_largest(max_restarts):
+    model = Model([Trial(grows_to=9000)], [Gpu(40_000), Gpu(node="b")], max_restarts=max_restarts).run(6)
+    model.gpus[0].stranger = 36_000
+    assert [card for _, card in model.run().trials[0].starts] == [0, 1]
+
+
+def test_a_given_share_of_a_whole_card_grows_on_a_larger_one():
+    model = Model([Trial(grows_to=20_000)], [Gpu(), Gpu(40_000)], gpu_memory="10GiB", given_count=1).run()
+    assert (starts(model), outcomes(model)) == ([2], {"finished"})
+
+
+def test_trials_that_all_grow_at_once_are_restarted_once_at_most():
+    model = Model(some(12, grows_to=2500, seconds=60)).run()
+    assert (outcomes(model), max(starts(model))) == ({"finished"}, 2)
+
+
+@pytest.mark.parametrize("shows_pids", [True, False, None])
+@pytest.mark.parametrize("share", [1, "auto"])
+def test_a_stranger_that_was_always_there_is_not_waited_for(share, shows_pids):
+    trials = [*some(3, mib=4000), Trial(9000), *some(3)]
+    model = Model(trials, [Gpu(stranger=8000)], shows_pids=shows_pids, gpus_per_worker=share).run()
+    assert [each.mib for each in model.trials if each.outcome != "finished"] == [9000]
     assert [each.code for each in model.warned] == ["out-of-memory"]
 
 
@@ -174,13 +203,23 @@ def test_a_restored_sweep_starts_with_what_was_learned():
     stored = Learned.model_validate_json(first.sweep.learned.model_dump_json())
     second = Model(some(8))
     stored.teach(second.sweep.packer)
-    assert starts(second.run(START_S + 1)) == [1] * 8
+    assert starts(second.run(START_S + 2)) == [1] * 8
     assert [grant.needed for grant in second.sweep.packer.grants.values()] == [15_000 * MIB]
+
+
+def test_a_restored_sweep_heeds_the_nodes_memory_from_the_start():
+    first, second = (Model(some(30, host_mib=2000), host_mib=11_000) for _ in range(2))
+    first.run().sweep.learned.teach(second.sweep.packer)
+    assert second.run().gpus[0].most_at_once == first.gpus[0].most_at_once == 5
 
 
 def test_waiting_trials_show_an_autoscaler_the_share_that_they_would_take():
     model = Model(some(30, mib=2500, seconds=100)).run(30)
     assert {request.gpus: count for request, count in model.cluster.expected.items()} == {0.25: 26}
+    for process in (*model.queued, *model.live):
+        model.session.release(process.launch)
+    model.sweep.poll()
+    assert not model.cluster.expected
 
 
 def mix(seed, count=40):

@@ -13,7 +13,7 @@ from ray.exceptions import RayTaskError
 from testbed import A100
 from workloads import compute, until
 
-from raygpu._core.events import Check, Device, Failed, Sample, Usage
+from raygpu._core.events import Check, Device, Failed, Sample, Signs, Usage
 from raygpu._core.plan import CheckSettings, Plan
 from raygpu._devices import nvml
 from raygpu._devices.health import Health
@@ -215,6 +215,15 @@ def test_gpu_work_is_progress_and_a_busy_card_is_not(sim, step, stalls):
     until(lambda: any(each.quiet_s >= 2 for each in samples()) or (not stalls and len(samples()) > 15))
     assert any(each.quiet_s >= 2 for each in samples()) == stalls
     assert not stalls or samples()[-1].stack[0].endswith(" in work")
+
+
+@pytest.mark.parametrize("is_repeat", [False, True])
+def test_an_ecc_error_is_news_to_one_trial_only_of_a_reused_process(sim, is_repeat):
+    first_check, events = checked(), []
+    sim.change(0, ecc_uncorrected=1)
+    Monitor(Plan(1, stall_s=1), first_check, events.append, lambda: 0, is_repeat=is_repeat).start()
+    until(lambda: len(events) > 5)
+    assert any(isinstance(each, Signs) for each in events) != is_repeat
 
 
 def test_an_error_that_ends_a_thread_is_told(sim):

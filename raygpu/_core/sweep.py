@@ -1,7 +1,7 @@
 """A session's part in a sweep: it feeds the packer with what workers and nodes tell, and carries out its decisions.
 
-A trial that takes half a card or less is *shared*: the packer picks its card. Any other goes where Ray puts it,
-and is only kept off the cards that strangers have filled.
+A trial with "auto", or with half a card or less, is *shared*: the packer picks its card. Any other goes where Ray
+puts it, and is only kept off the cards that strangers have filled.
 """
 
 from __future__ import annotations
@@ -76,8 +76,9 @@ class Sweep:
     # A trial's way to its card.
 
     def is_shared(self, request: Request) -> bool:
-        is_small = sum(bool(each.get("GPU")) for each in request.bundles) == 1 and request.gpus <= 0.5
-        return is_small and (self._is_auto or self._cluster.card_count(request) > 1)
+        if sum(bool(each.get("GPU")) for each in request.bundles) != 1:
+            return False
+        return request.gpus <= 1 if self._is_auto else request.gpus <= 0.5 and self._cluster.card_count(request) > 1
 
     def add(self, launch: Launch, *, is_shared: bool) -> None:
         if not launch.request.gpus:
@@ -136,7 +137,7 @@ class Sweep:
 
     def renew(self, launch: Launch, unit: Hashable) -> None:
         if (trial := self._trials.get(launch)) and trial.slot and trial.slot.unit != unit:
-            trial.slot.begin(unit)
+            self.packer.renew(trial.slot, unit)
 
     def remove(self, launch: Launch) -> None:
         if (trial := self._trials.pop(launch, None)) is None:
@@ -206,8 +207,8 @@ class Sweep:
         is_packed = bool(self._is_auto and trial and trial.slot)
         if state is None or not (state.has_stranger or is_packed):
             return None
-        offer = self._offer(launch.request)
-        return self.packer.grant(launch.unit, state, lack, offer, is_packed=is_packed, is_last=is_last)
+        offer, slot = self._offer(launch.request), trial.slot if trial and is_packed else None
+        return self.packer.grant(launch.unit, state, lack, offer, slot, is_last=is_last)
 
     def grant(self, launch: Launch, grant: Grant) -> None:
         self.packer.grants[launch.unit] = grant
@@ -217,6 +218,8 @@ class Sweep:
     # Time passes.
 
     def poll(self) -> None:
+        if not self._trials:
+            self._cluster.placer.expect(Counter())
         if (now := self._now()) < self._next_look or not self._trials:
             return
         self._next_look = now + _LOOK_S
@@ -264,10 +267,13 @@ class Sweep:
     def _close_cards(self) -> None:
         closed = {}
         if any(each.has_stranger for each in self._occupancy.cards.values()):
+            # The packer keeps restarted trials off a crowded card. That closes the card once only they are left.
+            units = {each.unit for each in self._by_slot}
+            units = self._restarting | (units if units <= self.packer.grants.keys() else set())
             for request in self._requests:
                 offer = self._offer(request)
                 for state in offer.cards:
-                    if reason := self.packer.why_closed(state, request, offer, self._restarting):
+                    if reason := self.packer.why_closed(state, request, offer, units):
                         closed[state.key] = reason
         if closed.keys() != self._closed.keys():
             was_closed, self._closed = self._closed, closed

@@ -45,6 +45,12 @@ class _ClassCache:
         return self._classes[trainable]
 
 
+def _reset_as_asked(trial: Trial) -> Trial:
+    """A trial that is begun anew would take raygpu's plan for the old one as the user's own request."""
+    trial.placement_group_factory = trial._default_placement_group_factory
+    return Trial.reset(trial)
+
+
 class Controller(TuneController):
     def __init__(self, run: Run, **arguments: Any) -> None:
         self._run, self._session = run, run.session
@@ -74,6 +80,15 @@ class Controller(TuneController):
 
     def _request(self, trial: Trial) -> Request:
         return self._resources.request(trial.placement_group_factory)
+
+    def _requeue_restored_trials(self, trials: list[Trial], resume_config: Any) -> None:
+        for trial in trials:
+            vars(trial)["reset"] = functools.partial(_reset_as_asked, trial)
+        try:
+            super()._requeue_restored_trials(trials, resume_config)
+        finally:
+            for trial in trials:
+                del trial.reset
 
     def add_trial(self, trial: Trial) -> None:
         hooks.require_attributes(trial, _private.TRIAL_ATTRIBUTES)
@@ -173,7 +188,8 @@ class Controller(TuneController):
     def _maybe_reuse_cached_actor(self, trial: Trial) -> bool:
         """Tune would drop a trial's own actor for a cached one, and so never reach a card that takes a while to get."""
         tracked, request, placer = self._trial_to_actor.get(trial), self._request(trial), self._run.cluster.placer
-        if tracked and trial not in self._resetting_trials and placer.needs_steering(request):
+        is_steered = placer.needs_steering(request) and not self._sweep.is_shared(request)
+        if tracked and trial not in self._resetting_trials and is_steered:
             is_starting = tracked not in self._actor_manager._pending_actors_to_attrs
             if is_starting or placer.is_coming(request):
                 return False

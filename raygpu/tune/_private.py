@@ -11,7 +11,8 @@ _MANAGER = "ray.air.execution._internal.actor_manager:RayActorManager"
 _CONTROLLER_METHODS = (
     "step add_trial checkpoint cleanup _schedule_trial_actor _actor_started _actor_failed _actor_stopped "
     "_trial_task_failure _unstage_trial_with_resources _maybe_reuse_cached_actor _on_trial_reset stop_trial "
-    "_on_training_result _schedule_trial_save _schedule_trial_stop _set_trial_status _remove_actor"
+    "_on_training_result _schedule_trial_save _schedule_trial_stop _set_trial_status _remove_actor "
+    "_requeue_restored_trials"
 )
 
 CONTROLLER = hooks.Swap("ray.tune.tune:TuneController")

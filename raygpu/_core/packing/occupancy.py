@@ -67,7 +67,7 @@ class Occupancy:
     """In a container NVML may show the host's pids, or none. A process is then known by when it appeared."""
 
     def __init__(self, driver: tuple[str, int] | None = None) -> None:
-        """`driver` is the node id and pid of the user's own process, which is no colleague."""
+        """`driver` is the node id and pid of the user's own process, which is no stranger."""
         self.cards: dict[CardKey, CardState] = {}
         self.has_unchecked_workers = False
         """Then any of Ray's workers may be a trial's own."""
@@ -113,7 +113,10 @@ class Occupancy:
         ours = [each for each in card.holders if self._is_ours(key[0], each)]
         if any(each.pid in processes and each.used for each in ours):
             self._shows_our_pids.add(key[0])
-        unlisted, others = self._unlisted_on(key), tuple(each for each in card.holders if each not in ours)
+        unlisted, others = (
+            self._unlisted_on(key),
+            tuple(h for h in card.holders if h not in ours and (key[0], h.pid) != self._driver),
+        )
         rest = used - sum(each.used or 0 for each in ours) - sum(each.held + state.context for each in unlisted)
         state.taken = min(state.taken, used) if rest == -math.inf else max(int(rest), 0)
         # Any of the others may be an unlisted process of the sweep's, unless it was there before or they are too many.
@@ -122,7 +125,8 @@ class Occupancy:
         reserve = used - (used if card.used is None else card.used)
         is_hidden = not (card.holders or card.displays) and state.taken - reserve > UNEXPLAINED_USE
         state.has_stranger = bool(state.strangers) or is_hidden
-        state.best_room = max(state.best_room, state.room)
+        if not unlisted:  # or else the room is only an estimate
+            state.best_room = max(state.best_room, state.room)
 
     def _unlisted_on(self, key: CardKey) -> list[_Process]:
         """The sweep's processes on a card whose entries in NVML are not known."""
@@ -147,8 +151,6 @@ class Occupancy:
     def colleagues(self, state: CardState) -> str | None:
         """Who keeps a card from being idle."""
         ours = {each.pid for each in state.card.holders} - {each.pid for each in state.strangers}
-        if self._driver and self._driver[0] == state.key[0]:
-            ours.add(self._driver[1])
         return why_busy(state.card, ours) if state.has_stranger else None
 
     def _is_ours(self, node_id: str, holder: Holder) -> bool:

@@ -116,6 +116,11 @@ class Packer:
         others = [each for each in self.on_card[slot.card] if each is not slot]
         return not self._on_the_card(Slot(unit, slot.request, slot.given_cap), state, others, offer)
 
+    def renew(self, slot: Slot, unit: Hashable) -> None:
+        assert slot.card
+        slot.begin(unit)
+        slot.promised = self.reservation(slot, self._occupancy.cards[slot.card])
+
     def _put(self, slot: Slot, offer: Offer, now: float) -> bool:
         """The card with the fewest trials gets it. Of equals, one that has just been left may still have its group."""
         cards = [each for each in offer.cards if self._passed_over.get(each.key, 0) <= now]
@@ -128,6 +133,7 @@ class Packer:
                 continue
             self.remove(slot, now)
             slot.card = state.key
+            slot.promised = self.reservation(slot, state)
             slots.append(slot)
             self._book(slot.request, state.key[0], 1)
             return True
@@ -163,10 +169,7 @@ class Packer:
         if self.why_closed(state, slot.request, offer, [slot.unit]):
             return MEMORY
         if not others:
-            # A card that is smaller than the rest still gets the trials, as long as most of them fit.
-            grant, typical = self.grants.get(slot.unit), self.sizes[slot.request.accelerator_type].typical
-            wanted = min((grant.wanted if grant else typical) + state.context, offer.most_room * _SAME_SIZE)
-            return MEMORY if self._is_auto and state.card.total and state.best_room < wanted else None
+            return MEMORY if self._is_auto and state.card.total and self._is_too_small(slot, state, offer) else None
         expected = self.sizes[slot.request.accelerator_type].expected
         if self._is_auto and (state.card.total or self.learns):
             if sum(self.reservation(each, state) for each in (slot, *others)) > state.room or not state.room:
@@ -175,24 +178,43 @@ class Packer:
             return MEMORY
         return PACE if self.learns and len(others) >= self.pace(state).limit else None
 
+    def _is_too_small(self, slot: Slot, state: CardState, offer: Offer) -> bool:
+        """A card that is smaller than the rest still gets new trials, as long as most trials fit."""
+        typical = self.sizes[slot.request.accelerator_type].typical
+        needed, wanted = (each + state.context for each in self.grants.get(slot.unit, Grant(typical, typical)))
+        most_now = max((each.room for each in offer.cards if not self._colleagues(each)), default=0)
+        return state.best_room < min(needed, offer.most_room * _SAME_SIZE) or state.room < min(
+            wanted, most_now * _SAME_SIZE
+        )
+
+    def _colleagues(self, state: CardState) -> str | None:
+        return self._occupancy.colleagues(state) if self.idle_only else None
+
     def _on_the_host(self, slot: Slot, state: CardState) -> str | None:
         """Each card gets one trial, as it would without packing."""
         node_id, size = state.key[0], self.sizes[slot.request.accelerator_type].host_memory
-        if not (self._is_auto and self.on_card[state.key] and node_id in self.host_room):
+        if not (self._is_auto and self.on_card[state.key]):
             return None
+        if node_id not in self.host_room:
+            return MEMORY if self.learns else None
         slots = [each for card, slots in self.on_card.items() if card[0] == node_id for each in slots]
         to_come = sum(size - (each.load.host_memory if each.load else 0) for each in slots if not each.is_measured)
         return HOST_MEMORY if to_come + size * _HEADROOM > self.host_room[node_id] else None
 
     def why_closed(self, state: CardState, request: Request, offer: Offer, units: Iterable[Hashable]) -> str | None:
         """Why a stranger keeps new trials, or one of these `units`, off a card."""
-        if self.idle_only and (reason := self._occupancy.colleagues(state)):
+        if not state.has_stranger:
+            return None
+        if reason := self._colleagues(state):
             return reason
-        sizes = [self.sizes[request.accelerator_type].expected or 0, self._given or 0]
+        # With no better card to go to, one is closed only if it would hold none of the trials that have been seen.
+        seen = self.sizes[request.accelerator_type]
+        has_better = any(each.room >= (seen.expected or 0) + each.context for each in offer.cards)
+        sizes = [(seen.expected or 0) if has_better else seen.smallest, self._given or 0]
         sizes += [self.grants[each].needed for each in units if each in self.grants]
         # A stranger is waited for only if the sweep has seen the room that it needs, on this card or another.
         most = min(offer.most_room, state.card.total or 0)
-        is_short = state.has_stranger and any(state.room < size + state.context <= most for size in sizes)
+        is_short = any(state.room < size + state.context <= most for size in sizes)
         return f"held by {state.held_by}" if is_short else None
 
     # Memory.
@@ -202,7 +224,7 @@ class Packer:
         sizes, grant = self.sizes[slot.request.accelerator_type], self.grants.get(slot.unit)
         expected = sizes.expected
         if grant:
-            size = max(grant.wanted, _padded(slot.size) if self.learns else 0)
+            size = max(grant.wanted, _padded(max(slot.size, expected or 0)) if self.learns else 0)
         elif slot.given_cap is not None and self._given:
             is_outgrown = expected is not None and expected > slot.given_cap
             size = _padded(expected or 0) if is_outgrown else self._given
@@ -223,30 +245,38 @@ class Packer:
         """What torch may take. A measured trial may grow into all that is not kept for its neighbours."""
         assert slot.card
         state = self._occupancy.cards[slot.card]
-        if not (self._is_auto and state.card.total):
+        if not (self._is_auto and state.card.total and (self.learns or slot.given_cap)):
             return slot.given_cap
         own = self.reservation(slot, state)
         if not self.learns:
             is_whole = own >= state.room and slot.unit in self.grants
             return None if is_whole else max(own - self._context(state), self._given or 0)
-        others = [self.reservation(each, state) for each in self.on_card[slot.card] if each is not slot]
-        return max(own, state.room - sum(others)) - state.context - slot.outside_torch if others else None
+        slots, slot.promised = self.on_card[slot.card], min(slot.promised, own)
+        spare = state.room - sum(self.reservation(each, state) for each in slots)
+        if spare > 0 and any(each.unit in self.grants for each in slots):  # two that grew at once would take its room
+            spare //= len(slots)
+        allowed = max(own + spare, slot.promised, slot.size + state.context)
+        return allowed - state.context - slot.outside_torch if len(slots) > 1 else None
 
     def grant(
-        self, unit: Hashable, state: CardState, lack: Shortfall, offer: Offer, *, is_packed: bool, is_last: bool
+        self, unit: Hashable, state: CardState, lack: Shortfall, offer: Offer, slot: Slot | None, *, is_last: bool
     ) -> Grant | None:
-        """More room for a trial that has run out, or None if no card could give it more than it had."""
-        needed, most = lack.held + lack.asked, offer.most_room - state.context
+        """More room for a trial that has run out, or None if no card could give it more than it had.
+
+        `slot` is given if the trial was packed.
+        """
+        needed, most = lack.held + lack.asked + (slot.outside_torch if slot else 0), offer.most_room - state.context
         earlier = self.grants.get(unit, Grant(0, 0))
         is_strangers = state.has_stranger and state.room < offer.most_room
-        if is_packed:
+        if slot:
             had_neighbours = earlier.wanted < most and (lack.was_capped or self._occupancy.own_on(state.key) > 1)
             can_help = is_strangers or had_neighbours or state.best_room < offer.most_room * _SAME_SIZE
         else:
             can_help = is_strangers and lack.asked <= (state.card.free or 0) + offer.most_room - state.room
         if not can_help or needed > most:
             return None
-        return Grant(needed, most if is_last else min(2 * max(needed, earlier.wanted), most))
+        # An error that does not say what was asked for gives nothing to go by.
+        return Grant(needed, most if is_last or not lack.asked else min(2 * max(needed, earlier.wanted), most))
 
     # Learning.
 

@@ -29,6 +29,10 @@ class Sizes:
         self.expected, self.typical = ordered[-1 - len(ordered) // _OUTLIERS], statistics.median_low(ordered)
 
     @property
+    def smallest(self) -> int:
+        return min(self.on_card.values(), default=0)
+
+    @property
     def growth(self) -> float:
         return max(self.growths.values(), default=1)
 

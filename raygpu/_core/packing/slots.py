@@ -30,6 +30,8 @@ class Slot:
     given_cap: int | None = None
     """What gpu_memory comes to on this kind of card."""
     card: CardKey | None = None
+    promised: int = 0
+    """The least that has been kept for it since it was placed. That much is certain to be there."""
     load: Load | None = None
     size: int = 0
     """Its peak, with `outside_torch` and without the context."""
