@@ -144,6 +144,11 @@ def test_an_idle_sweep_waits_for_a_card_leaves_it_to_a_colleague_and_takes_up_an
     assert [each["gpu"] for each in sim.events("context")] == [2, 0]
 
 
+def test_an_idle_sweep_claims_no_more_cards_than_it_can_use(sim, said):
+    tuner(trial, {**AUTO, "device_ids": "idle"}, 3, side_by_side(2), {"max_concurrent_trials": 2}).fit()
+    assert ([line.count("GPU") for line in said() if " took " in line], len(sim.cards())) == ([2], 2)
+
+
 class Steps(tune.Trainable):
     def setup(self, config):
         self.kept = take(500)

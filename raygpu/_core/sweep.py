@@ -228,8 +228,8 @@ class Sweep:
         self._take_readings()
         self._close_cards()
         if self._cluster.is_idle:
-            for request in self._cluster.placer.unmet():
-                self._cluster.follow_idle(request, self.most_at_once)
+            for request in self._requests if self._cluster.placer.unmet() else ():
+                self._cluster.follow_idle(request, min(self.most_at_once or len(self._trials), len(self._trials)))
         if self._by_slot:
             self._reconsider_orders(now)
             self._place(now)

@@ -47,7 +47,7 @@ class _ClassCache:
 
 def _reset_as_asked(trial: Trial) -> Trial:
     """A trial that is begun anew would take raygpu's plan for the old one as the user's own request."""
-    trial.placement_group_factory = trial._default_placement_group_factory
+    vars(trial)["placement_group_factory"] = trial._default_placement_group_factory
     return Trial.reset(trial)
 
 
@@ -111,7 +111,8 @@ class Controller(TuneController):
         trial.create_placement_group_factory()
         planned = _resources.plan(self._run, trial.get_trainable_cls(), trial.config, trial.placement_group_factory)
         request = self._resources.request(planned.factory)
-        self._run.cluster.admit(request, self._most_at_once())
+        self._sweep.most_at_once = self._most_at_once()
+        self._run.cluster.admit(request, self._sweep.most_at_once)
         if not self._announced:
             self._announced = True
             self._session.announce("Tune trials' learners" if planned.config else "Tune trials", planned.gpus, request)

@@ -31,7 +31,6 @@ class PackingController(RestartingController):
         self._may_warn = run.spec.gpus_per_worker == "auto"
         super().__init__(run, **arguments)
         hooks.require_attributes(self._actor_cache, _private.CACHE_ATTRIBUTES)
-        self._sweep.most_at_once = self._most_at_once()
         if arguments.get("resume_config") and run.spec.gpus_per_worker == "auto":
             self._recall()
 

@@ -18,7 +18,7 @@ from raygpu._devices.sizes import CONTEXT_ALLOWANCE, MIB
 
 _HEADROOM, _LEAST_HEADROOM = 1.25, 64 * MIB
 _SAME_SIZE = 0.95
-_PASS_OVER_S = 5.0
+_PASS_OVER_S = 2.0
 
 MEMORY, PACE, HOST_MEMORY = "memory", "pace", "host memory"
 """What can keep a trial off a card, beside the names of Ray's resources."""
