@@ -45,6 +45,7 @@ class Gpu:
     node: str = "a"
     context: int = 300
     stranger: int = 0
+    mode: str = "default"
     is_held_in_ray: bool = False
     most_at_once: int = 0
     processes: list = field(default_factory=list)
@@ -112,7 +113,7 @@ class Cluster(fakes.Cluster):
 
 
 class Model:
-    strangers_pid = 4242
+    strangers_pid, strangers_command = 4242, "python"
 
     def __init__(self, trials, gpus=None, cpus=32, host_mib=100_000, shows_pids=True, given_count=None, **spec):
         """NVML shows the processes' own pids, the host's (False), or none at all (None)."""
@@ -141,9 +142,11 @@ class Model:
 
     def reading(self, gpu):
         holders = [Holder(p.pid + 10**6 * (not self.shows_pids), (p.held + gpu.context) * MIB) for p in gpu.processes]
-        holders += [Holder(self.strangers_pid, gpu.stranger * MIB)] * bool(gpu.stranger)
+        holders += [Holder(self.strangers_pid, gpu.stranger * MIB, self.strangers_command)] * bool(gpu.stranger)
         index, holders = self.gpus.index(gpu), () if self.shows_pids is None else tuple(holders)
-        return Card(index, f"GPU-{index}", f"M{gpu.mib}", gpu.mib * MIB, gpu.free * MIB, holders=holders)
+        return Card(
+            index, f"GPU-{index}", f"M{gpu.mib}", gpu.mib * MIB, gpu.free * MIB, None, gpu.mode, holders=holders
+        )
 
     def node_reading(self, node, watched):
         gpus = [gpu for gpu in self.gpus if gpu.node == node]

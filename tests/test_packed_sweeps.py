@@ -142,6 +142,7 @@ def test_an_idle_sweep_waits_for_a_card_leaves_it_to_a_colleague_and_takes_up_an
     threading.Thread(target=colleagues, daemon=True).start()
     assert tuner(works, {"device_ids": "idle"}, 2).fit().num_terminated == 2
     assert [each["gpu"] for each in sim.events("context")] == [2, 0]
+    assert sum("No new trial starts" in line for line in said()) == 1
 
 
 def test_an_idle_sweep_claims_no_more_cards_than_it_can_use(sim, said):

@@ -68,6 +68,10 @@ def test_a_busy_card_takes_no_second_trial_if_no_speed_can_be_measured():
     assert Model(some(4, duty=1, shows_progress=False)).run().gpus[0].most_at_once == 1
 
 
+def test_a_card_in_exclusive_mode_runs_one_trial_at_a_time():
+    assert [each.most_at_once for each in Model(some(8), [Gpu(mode="exclusive"), Gpu()], cpus=4).run().gpus] == [1, 3]
+
+
 def test_packing_ends_near_the_limit_of_the_cards_compute():
     model = Model(some(40, mib=100, seconds=100, duty=0.3)).run(50)
     assert 3 <= model.sweep.packer.paces["a", "0"].limit <= 6
@@ -198,13 +202,26 @@ def test_a_small_stranger_raises_no_alarm_unless_the_cards_are_to_be_idle(share)
         assert (model.warned, sum("pid 4242" in line for line in model.said)) == ([], len(spec))
 
 
+def test_a_card_that_another_ray_job_fills_is_no_cause_for_a_warning():
+    model = Model(some(8), [Gpu(), Gpu(stranger=15_000, is_held_in_ray=True)])
+    model.strangers_command = "ray::Worker"
+    assert (outcomes(model.run()), model.warned) == ({"finished"}, [])
+
+
+def test_a_new_mailbox_is_given_the_caps_again():
+    model = Model(some(2, seconds=100)).run(30)
+    caps, model.mailbox.notes = model.mailbox.notes, {}
+    model.mailbox.die()
+    assert (len(caps), model.run(1).mailbox.notes) == (2, caps)
+
+
 def test_a_restored_sweep_starts_with_what_was_learned():
     first = Model([Trial(grows_to=15_000, seconds=80), *some(40)]).run(50)
     stored = Learned.model_validate_json(first.sweep.learned.model_dump_json())
     second = Model(some(8))
     stored.teach(second.sweep.packer)
     assert starts(second.run(START_S + 2)) == [1] * 8
-    assert [grant.needed for grant in second.sweep.packer.grants.values()] == [15_000 * MIB]
+    assert [grant.needed for grant in second.sweep.packer.budget.grants.values()] == [15_000 * MIB]
 
 
 def test_a_restored_sweep_heeds_the_nodes_memory_from_the_start():

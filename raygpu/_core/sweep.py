@@ -23,10 +23,11 @@ from raygpu._core.events import (
     Usage,
     WorkerEvent,
 )
+from raygpu._core.packing.budget import Budget, Offer
 from raygpu._core.packing.learned import Learned
 from raygpu._core.packing.news import News
 from raygpu._core.packing.occupancy import Occupancy
-from raygpu._core.packing.packer import Offer, Packer
+from raygpu._core.packing.packer import Packer
 from raygpu._core.packing.slots import Grant, Slot
 from raygpu._core.plan import Launch
 from raygpu._core.policy import CardKey
@@ -55,7 +56,8 @@ class Sweep:
         self._cluster, self._mailbox, self._now, self._read = cluster, mailbox, clock.monotonic, read
         self._is_auto = spec.gpus_per_worker == "auto"
         self._occupancy = Occupancy(cluster.driver)
-        self.packer = Packer(self._occupancy, is_auto=self._is_auto, given=spec.gpu_memory, idle_only=cluster.is_idle)
+        self._budget = Budget(self._occupancy, is_auto=self._is_auto, given=spec.gpu_memory, idle_only=cluster.is_idle)
+        self.packer = Packer(self._occupancy, self._budget)
         self._news = News(self.packer, self._occupancy, emit)
         self.most_at_once: int | None = None
         self._trials: dict[Launch, _Trial] = {}
@@ -66,7 +68,7 @@ class Sweep:
         self._closed: dict[CardKey, str] = {}
         self._restarting: set[Hashable] = set()
         """The units that have a grant, and have yet to start with it."""
-        self._caps: dict[str, int | None] = {}
+        self._published: object = None
         self._next_look = 0.0
 
     @property
@@ -102,19 +104,20 @@ class Sweep:
         """The launch's group. Its plan is complete only now."""
         trial = self._ordered.pop(launch)
         assert trial.slot
+        assert trial.slot.card
         assert trial.order
         launch.group, trial.order = self._cluster.placer.take(trial.order), None
         if self._is_auto:
-            settings = replace(launch.plan.settings, cap=self.packer.cap(trial.slot))
+            settings = replace(launch.plan.settings, cap=self._caps_on(trial.slot.card)[trial.slot])
             launch.plan = replace(launch.plan, settings=settings, share=self._share(trial.slot), is_packed=True)
         return launch.group
 
     def _share(self, slot: Slot) -> float | None:
         assert slot.card
         state = self._occupancy.cards[slot.card]
-        if not (self.packer.learns or slot.unit in self.packer.grants):
+        if not (self._budget.learns or slot.unit in self._budget.grants):
             return None
-        return round(self.packer.reservation(slot, state) / state.room, 4) if state.room else 1
+        return round(self._budget.reservation(slot, state) / state.room, 4) if state.room else 1
 
     def may_begin(self, launch: Launch) -> bool:
         """False if a stranger has taken its card since it was placed. It then has to be released."""
@@ -199,7 +202,7 @@ class Sweep:
             self.packer.finished(slot, unit, peak)
             self._next_look = 0
         else:
-            self.packer.sizes[launch.request.accelerator_type].note(unit, peak)
+            self._budget.sizes_of(launch.request).note(unit, peak)
 
     def more_room(self, launch: Launch, node_id: str, lack: Shortfall, *, is_last: bool) -> Grant | None:
         """For a trial that has run out of memory. It holds once it is passed to `grant`."""
@@ -208,10 +211,10 @@ class Sweep:
         if state is None or not (state.has_stranger or is_packed):
             return None
         offer, slot = self._offer(launch.request), trial.slot if trial and is_packed else None
-        return self.packer.grant(launch.unit, state, lack, offer, slot, is_last=is_last)
+        return self._budget.grant(launch.unit, state, lack, offer, slot, is_last=is_last)
 
     def grant(self, launch: Launch, grant: Grant) -> None:
-        self.packer.grants[launch.unit] = grant
+        self._budget.grants[launch.unit] = grant
         self._restarting.update([] if self.has_card(launch) else [launch.unit])
         self._close_cards()
 
@@ -269,11 +272,11 @@ class Sweep:
         if any(each.has_stranger for each in self._occupancy.cards.values()):
             # The packer keeps restarted trials off a crowded card. That closes the card once only they are left.
             units = {each.unit for each in self._by_slot}
-            units = self._restarting | (units if units <= self.packer.grants.keys() else set())
+            units = self._restarting | (units if units <= self._budget.grants.keys() else set())
             for request in self._requests:
                 offer = self._offer(request)
                 for state in offer.cards:
-                    if reason := self.packer.why_closed(state, request, offer, units):
+                    if reason := self._budget.why_closed(state, request, offer, units):
                         closed[state.key] = reason
         if closed.keys() != self._closed.keys():
             was_closed, self._closed = self._closed, closed
@@ -302,18 +305,21 @@ class Sweep:
             self._cluster.placer.ask(trial.order, poll=False)
         self._cluster.placer.poll()
 
+    def _caps_on(self, card: CardKey) -> dict[Slot, int | None]:
+        return self._budget.caps(self.packer.on_card[card], self._occupancy.cards[card])
+
     def _publish_caps(self) -> None:
-        slots = [each for slots in self.packer.on_card.values() for each in slots] if self.packer.learns else []
-        caps = {self._by_slot[each].plan.key: self.packer.cap(each) for each in slots}
-        if caps != self._caps:
-            self._caps = caps
+        cards = self.packer.on_card if self._budget.learns else ()
+        caps = {self._by_slot[slot].plan.key: cap for card in cards for slot, cap in self._caps_on(card).items()}
+        if caps and (caps, self._mailbox.losses) != self._published:  # a new mailbox has none
+            self._published = caps, self._mailbox.losses
             self._mailbox.publish(caps)
 
     def _demand(self) -> Counter[Request]:
         """The waiting trials as an autoscaler is to see them: with the share of a card that they would really take."""
         demand: Counter[Request] = Counter()
         for request, count in self.packer.waiting().items():
-            if self.packer.learns:
+            if self._budget.learns:
                 request = request.with_share(share_for(max([1, *map(len, self.packer.on_card.values())])))
             demand[request] += count
         return demand

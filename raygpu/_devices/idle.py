@@ -49,13 +49,13 @@ class Claims:
     def take(
         self, cards: Sequence[Card], most: int | None = None, own_pids: Collection[int] = ()
     ) -> tuple[list[Card], list[str]]:
-        """Claim up to `most` idle cards. Returns them, and the reason for each one that was passed over."""
+        """Claim up to `most` idle cards. Returns them as they are now, and why each other one was passed over."""
         taken: list[Card] = []
         reasons = []
-        for card in cards:
+        for card in map(refreshed, cards):
             if most is not None and len(taken) >= most:
                 break
-            reason = why_busy(refreshed(card), own_pids)
+            reason = why_busy(card, own_pids)
             reason = reason or (None if self._lock(card) else "claimed by another raygpu job")
             if reason:
                 reasons.append(f"GPU {card.id}: {reason}")

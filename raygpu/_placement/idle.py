@@ -82,6 +82,8 @@ def claim_idle(
         have[node_id] += len(taken)
         for card in taken:
             job.note_idle(card)
+        survey, idle = pool.surveys[node_id], {card.id: card for card in taken}  # the survey may show earlier holders
+        pool.surveys[node_id] = replace(survey, cards={i: idle.get(card.id, card) for i, card in survey.cards.items()})
         if taken or not more:
             lines.append(idle_text(pool.surveys[node_id].machine, taken, [] if more else reasons))
     pool.changed()

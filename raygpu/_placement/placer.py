@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from raygpu._core import capacity
 from raygpu._core.capacity import Node, Request
@@ -22,7 +22,7 @@ from raygpu._core.policy import CardKey
 from raygpu._placement import onto_cards, steering
 from raygpu._placement.lease import Lease
 from raygpu._placement.pool import OffLimits, Pool
-from raygpu._ray import private
+from raygpu._placement.signals import Signals, others_wait
 
 _REFRESH_S = 2.0
 _LOOK_S = 0.25
@@ -30,7 +30,6 @@ _BLIND_RETRY_S = 5.0
 _LINGER_S = 2.0  # a steered group waits this long for the next trial, as steering anew costs more
 _YIELD_S = 3.0
 _BLOCKED_S = 1.0  # Ray's figures lag, so one failure does not show that other work holds a card
-_FLAG = 0.0013  # a group with just this much of the head's marker says "a pinned job is waiting for cards"
 
 _Steered = dict[Request, list[PlacementGroup]]
 
@@ -62,11 +61,7 @@ class Placer:
         self._failed: dict[Request, tuple[float, object]] = {}
         self._refreshed = time.monotonic()
         self._next_look = 0.0
-        self._flags: list[PlacementGroup] = []
-        self._demand: dict[Request, list[PlacementGroup]] = defaultdict(list)
-        self._demanded_beyond: list[str] | None = None
-        self._first_nodes: list[str] = []
-        self._in_vain = self._may_grow = False
+        self._signals = Signals(pool, self._missing)
 
     @property
     def in_use(self) -> bool:
@@ -127,7 +122,7 @@ class Placer:
             self._resting.append(replace(held, since=time.monotonic() + rest_s))
         elif not (reuse and held.steered and self._is_current(held)):
             remove_placement_group(group)
-        elif self._others_wait():
+        elif others_wait():
             remove_placement_group(group)
             self._next_look = time.monotonic() + _YIELD_S
         else:
@@ -143,11 +138,10 @@ class Placer:
         if (self._wanted or self._expected) and now - self._refreshed > _REFRESH_S:
             self._pool.refresh()
             self._refreshed = time.monotonic()
-        if self._demanded_beyond is not None and self._demanded_beyond != self._pool.gpu_nodes:
-            self._lower_signals()  # a new node has come, and is to be steered on like the rest
+        self._signals.update()
         self._collect()
         self._drop_unlent(lambda each: not self._is_current(each))
-        for request in {**self._ready, **self._pending, **self._wanted, **self._demand}:
+        for request in {**self._ready, **self._pending, **self._wanted}:
             self._balance(request, now)
         self._steer_next(now)
 
@@ -159,7 +153,7 @@ class Placer:
         try:
             self._collect()
         finally:
-            self._lower_signals()
+            self._signals.lower()
             self._drop_unlent(lambda each: True)
             for each in (*(() if keep_lent else self._lent.values()), *self._resting):
                 remove_placement_group(each.group)
@@ -194,11 +188,11 @@ class Placer:
             for request, new in future.result().items():
                 self._ready[request] += [_Group(group, request, asked[request], steered=True) for group in new]
                 if new:
-                    self._lower_signals(keep_demand=bool(request.card))
+                    self._signals.lower(keep_demand=bool(request.card))
                     self._busy.pop(request, None)
                     del self._failed[request]
                 elif self._wanted[request]:
-                    self._raise_signals(request)
+                    self._found_no_room(request)
 
     def _balance(self, request: Request, now: float) -> None:
         pending, ready = self._pending[request], self._ready[request]
@@ -212,8 +206,6 @@ class Placer:
                 remove_placement_group(pending.pop().group)
             elif not ready[0].steered or now - ready[0].since > _LINGER_S or self._is_in_the_way(request):
                 remove_placement_group(ready.pop(0).group)
-        while len(self._demand.get(request, ())) > self._missing(request):
-            remove_placement_group(self._demand[request].pop())
 
     def _is_in_the_way(self, request: Request) -> bool:
         """A spare group on one card holds CPUs that a trial for another may need."""
@@ -227,9 +219,9 @@ class Placer:
             return
         unmet = [request for request in self._unready() if self.needs_steering(request)]
         for request in self._expected:
-            self._show_demand(request)
+            self._signals.show_demand(request)
         if not unmet:
-            return self._lower_signals(keep_demand=bool(self._expected))
+            return self._signals.lower(keep_demand=bool(self._expected))
         self._next_look = now + _LOOK_S
         own = [*self._lent.values(), *self._resting, *(each for groups in self._ready.values() for each in groups)]
         free = steering.free_nodes(self._pool.all_nodes())
@@ -242,7 +234,7 @@ class Placer:
             if (seen != picture or now - tried >= _BLIND_RETRY_S) and self._may_fit(request, own, rounded):
                 due.append(request)
             else:
-                self._raise_signals(request)
+                self._found_no_room(request)
         if due:
             due = [each for each in due if each.card] if due[0].card else due[:1]
             self._failed |= dict.fromkeys(due, (now, picture))
@@ -272,39 +264,12 @@ class Placer:
                 shares[each.request.card] += each.request.gpus
         return self._thread.submit(onto_cards.steer, counts, shares, self._pool.all_nodes(), self._lease)
 
-    def _raise_signals(self, request: Request) -> None:
-        """Steering waits by polling, so tell other pinned jobs, and any autoscaler, that there is demand."""
+    def _found_no_room(self, request: Request) -> None:
         self._busy.setdefault(request, time.monotonic())
-        if not self._flags and not self.in_use:
-            self._flags.append(placement_group([{private.HEAD_RESOURCE: _FLAG}]))
+        if not self.in_use:
+            self._signals.raise_flag()
         if not request.card:
-            self._show_demand(request)
-
-    def _show_demand(self, request: Request) -> None:
-        if self._demanded_beyond is None:
-            self._demanded_beyond = known = self._pool.gpu_nodes
-            self._first_nodes = self._first_nodes or known
-            unusable = self._pool.off_limits(request).nodes
-            # Nodes cost money, so ask for no more once one has come that the run cannot use.
-            self._in_vain |= any(each in unusable for each in known if each not in self._first_nodes)
-            self._may_grow = not self._in_vain and self._pool.can_grow()
-        demand = self._demand[request]
-        while self._may_grow and len(demand) < self._missing(request):
-            demand.append(steering.make_group(request, frozenset(self._demanded_beyond), self._pool.all_nodes()))
-
-    def _lower_signals(self, *, keep_demand: bool = False) -> None:
-        steering.remove(self._flags)
-        if not keep_demand:
-            for groups in self._demand.values():
-                steering.remove(groups)
-            self._demanded_beyond = None
-
-    @staticmethod
-    def _others_wait() -> bool:
-        return any(
-            n.startswith(private.HEAD_IN_A_GROUP) and capacity.units(a) == capacity.units(_FLAG)
-            for n, a in ray.available_resources().items()
-        )
+            self._signals.show_demand(request)
 
     def _drop_unlent(self, must_go: Callable[[_Group], bool]) -> None:
         for groups in (*self._pending.values(), *self._ready.values()):

@@ -35,16 +35,18 @@ class Learned(BaseModel):
     def of(cls, packer: Packer, occupancy: Occupancy) -> Learned:
         trials = [
             _Trial(id=str(unit), accelerator_type=model, size=size, growth=s.growths[unit], host_memory=s.on_host[unit])
-            for model, s in packer.sizes.items()
+            for model, s in packer.budget.sizes.items()
             for unit, size in s.on_card.items()
         ]
         paces = sorted(packer.paces.items(), key=lambda each: each[1].proven)
         at_once = {**packer.first_limits, **{occupancy.cards[card].card.name: pace.proven for card, pace in paces}}
-        grants = {str(unit): (grant.needed, grant.wanted) for unit, grant in packer.grants.items()}
+        grants = {str(unit): (grant.needed, grant.wanted) for unit, grant in packer.budget.grants.items()}
         return cls(trials=trials, grants=grants, at_once={name: n for name, n in at_once.items() if name})
 
     def teach(self, packer: Packer) -> None:
         for each in self.trials:
-            packer.sizes[each.accelerator_type].note(each.id, each.size, growth=each.growth, on_host=each.host_memory)
-        packer.grants.update({unit: Grant(*grant) for unit, grant in self.grants.items()})
+            packer.budget.sizes[each.accelerator_type].note(
+                each.id, each.size, growth=each.growth, on_host=each.host_memory
+            )
+        packer.budget.grants.update({unit: Grant(*grant) for unit, grant in self.grants.items()})
         packer.first_limits.update(self.at_once.items())

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping
 
 from raygpu._core.capacity import Request
 from raygpu._core.events import Emit, Said, Warned
+from raygpu._core.packing.budget import Offer
 from raygpu._core.packing.occupancy import CardState, Occupancy
-from raygpu._core.packing.packer import HOST_MEMORY, MEMORY, PACE, Offer, Packer
+from raygpu._core.packing.packer import HOST_MEMORY, MEMORY, PACE, Packer
 from raygpu._core.packing.slots import Slot
 from raygpu._core.policy import CardKey
 from raygpu._devices.sizes import rough_size
@@ -28,11 +29,14 @@ class News:
     def of_plans(self, offers: Mapping[Request, Offer], reasons: Mapping[CardKey, str], now: float) -> None:
         """`reasons` are those for the limits that have just changed."""
         packer, changes = self._packer, defaultdict(list)
-        for request, offer in offers.items() if packer.learns else ():
-            if (expected := packer.sizes[request.accelerator_type].expected) is None:
+        for request, offer in offers.items() if packer.budget.learns else ():
+            if (expected := packer.budget.sizes_of(request).expected) is None:
                 continue
             for state in (each for each in offer.cards if packer.on_card[each.key] and each.room):
-                fit, limit = state.room // packer.reservation(Slot(None, request), state), packer.pace(state).limit
+                fit, limit = (
+                    state.room // packer.budget.reservation(Slot(None, request), state),
+                    packer.pace(state).limit,
+                )
                 count, earlier = min(fit, limit), self._plans.get((request, state.key))
                 if count == earlier or (earlier is None and count == 1 < fit):
                     continue
@@ -47,7 +51,7 @@ class News:
                 f"{_trials(count)} at once on {_names(each for each, _ in cards)}, expecting {rough_size(expected)} "
                 f"and {rough_size(state.context)} of context for each{'; ' * bool(reason)}{reason}."
             )
-        for card, obstacle in packer.obstacles.items() if packer.learns else ():
+        for card, obstacle in packer.obstacles.items() if packer.budget.learns else ():
             if obstacle not in (MEMORY, PACE, "GPU", *self._limits) and packer.on_card[card]:
                 self._limits.add(obstacle)
                 cause = "the node's own memory is" if obstacle == HOST_MEMORY else f"Ray's {obstacle}s are"
@@ -57,12 +61,12 @@ class News:
         self._emit(Said(f"packing: {text}"))
 
     def of_strangers(self, before: Mapping[CardKey, str], now: Mapping[CardKey, str]) -> None:
-        """Each has the reasons for the cards that are closed. Only a card's first closing is a warning."""
+        """Each has the reasons for the cards that are closed. A warning is for a card's first stranger outside Ray."""
         for card in before.keys() - now.keys():
             self._emit(Said(f"{self._occupancy.cards[card].name} takes trials again."))
         for card in now.keys() - before.keys():
             state = self._occupancy.cards[card]
-            if self._packer.idle_only or card in self._crowded:
+            if self._packer.budget.idle_only or card in self._crowded or state.is_rays:
                 self._emit(Said(f"{state.name} is {now[card]}. No new trial starts there until it is free again."))
                 continue
             self._crowded.add(card)

@@ -49,6 +49,11 @@ class CardState:
         return f"GPU {self.card.id} on {self.host}"
 
     @property
+    def is_rays(self) -> bool:
+        """Whether its strangers are other jobs' workers, which a shared cluster has all the time."""
+        return bool(self.strangers) and all((each.command or "").startswith(_RAYS) for each in self.strangers)
+
+    @property
     def held_by(self) -> str:
         return listed(self.strangers, 3) or f"a process that NVML does not list ({rough_size(self.taken)})"
 

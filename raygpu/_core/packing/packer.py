@@ -1,49 +1,28 @@
-"""The queue of trials that share cards: where the next one goes, and what each may take there."""
+"""The queue of trials that share cards, and where the next one goes."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
 
 from raygpu._core import capacity
-from raygpu._core.capacity import Node, Request
-from raygpu._core.events import Load, Shortfall
+from raygpu._core.capacity import Request
+from raygpu._core.events import Load
+from raygpu._core.packing.budget import HEADROOM, Budget, Offer
 from raygpu._core.packing.occupancy import CardState, Occupancy
 from raygpu._core.packing.pace import Pace, Span
-from raygpu._core.packing.sizes import Sizes
-from raygpu._core.packing.slots import Grant, Slot
+from raygpu._core.packing.slots import Slot
 from raygpu._core.policy import CardKey
-from raygpu._devices.sizes import CONTEXT_ALLOWANCE, MIB
 
-_HEADROOM, _LEAST_HEADROOM = 1.25, 64 * MIB
-_SAME_SIZE = 0.95
 _PASS_OVER_S = 2.0
 
 MEMORY, PACE, HOST_MEMORY = "memory", "pace", "host memory"
 """What can keep a trial off a card, beside the names of Ray's resources."""
 
 
-@dataclass(frozen=True)
-class Offer:
-    """The cards that a request may use, and the cluster's nodes."""
-
-    cards: Sequence[CardState]
-    nodes: Mapping[str, Node]
-
-    @property
-    def most_room(self) -> int:
-        return max((each.best_room for each in self.cards), default=0)
-
-
 class Packer:
-    def __init__(self, occupancy: Occupancy, *, is_auto: bool, given: int | None, idle_only: bool = False) -> None:
-        """`given` is gpu_memory."""
-        self._occupancy, self._is_auto, self._given, self.idle_only = occupancy, is_auto, given, idle_only
-        self.learns = is_auto and given is None
-        self.sizes: dict[str | None, Sizes] = defaultdict(Sizes)
-        """By the model of card that trials ask for."""
-        self.grants: dict[Hashable, Grant] = {}
+    def __init__(self, occupancy: Occupancy, budget: Budget) -> None:
+        self._occupancy, self.budget = occupancy, budget
         self.first_limits: dict[str | None, int] = {}
         """By the name of a card, from the run that this one was restored from."""
         self.paces: dict[CardKey, Pace] = {}
@@ -64,7 +43,7 @@ class Packer:
     # The queue.
 
     def add(self, slot: Slot, *, at_front: bool = False) -> None:
-        if slot.unit in self.grants:
+        if slot.unit in self.budget.grants:
             self._first[slot] = None
         elif at_front:
             self._queues[slot.request] = {slot: None, **self._queues[slot.request]}
@@ -111,7 +90,7 @@ class Packer:
         """Whether a finished trial's process may go on to another trial where it is."""
         assert slot.card
         state, awaited = self._occupancy.cards[slot.card], {node_id for node_id, _ in self._awaited}
-        if unit in self.grants or slot.card[0] in awaited or state not in offer.cards:
+        if unit in self.budget.grants or slot.card[0] in awaited or state not in offer.cards:
             return False
         others = [each for each in self.on_card[slot.card] if each is not slot]
         return not self._on_the_card(Slot(unit, slot.request, slot.given_cap), state, others, offer)
@@ -119,7 +98,7 @@ class Packer:
     def renew(self, slot: Slot, unit: Hashable) -> None:
         assert slot.card
         slot.begin(unit)
-        slot.promised = self.reservation(slot, self._occupancy.cards[slot.card])
+        slot.promised = self.budget.reservation(slot, self._occupancy.cards[slot.card])
 
     def _put(self, slot: Slot, offer: Offer, now: float) -> bool:
         """The card with the fewest trials gets it. Of equals, one that has just been left may still have its group."""
@@ -133,7 +112,7 @@ class Packer:
                 continue
             self.remove(slot, now)
             slot.card = state.key
-            slot.promised = self.reservation(slot, state)
+            slot.promised = self.budget.reservation(slot, state)
             slots.append(slot)
             self._book(slot.request, state.key[0], 1)
             return True
@@ -166,117 +145,24 @@ class Packer:
         return None
 
     def _on_the_card(self, slot: Slot, state: CardState, others: Sequence[Slot], offer: Offer) -> str | None:
-        if self.why_closed(state, slot.request, offer, [slot.unit]):
+        if not self.budget.has_room(slot, state, others, offer):
             return MEMORY
-        if not others:
-            return MEMORY if self._is_auto and state.card.total and self._is_too_small(slot, state, offer) else None
-        expected = self.sizes[slot.request.accelerator_type].expected
-        if self._is_auto and (state.card.total or self.learns):
-            if sum(self.reservation(each, state) for each in (slot, *others)) > state.room or not state.room:
-                return MEMORY
-        elif state.has_stranger and expected and (len(others) + 1) * (expected + state.context) > state.room:
-            return MEMORY
-        return PACE if self.learns and len(others) >= self.pace(state).limit else None
-
-    def _is_too_small(self, slot: Slot, state: CardState, offer: Offer) -> bool:
-        """A card that is smaller than the rest still gets new trials, as long as most trials fit."""
-        typical = self.sizes[slot.request.accelerator_type].typical
-        needed, wanted = (each + state.context for each in self.grants.get(slot.unit, Grant(typical, typical)))
-        most_now = max((each.room for each in offer.cards if not self._colleagues(each)), default=0)
-        return state.best_room < min(needed, offer.most_room * _SAME_SIZE) or state.room < min(
-            wanted, most_now * _SAME_SIZE
-        )
-
-    def _colleagues(self, state: CardState) -> str | None:
-        return self._occupancy.colleagues(state) if self.idle_only else None
+        if not (others and self.budget.learns):
+            return None
+        if state.card.compute_mode == "exclusive":
+            return "GPU"
+        return PACE if len(others) >= self.pace(state).limit else None
 
     def _on_the_host(self, slot: Slot, state: CardState) -> str | None:
         """Each card gets one trial, as it would without packing."""
-        node_id, size = state.key[0], self.sizes[slot.request.accelerator_type].host_memory
-        if not (self._is_auto and self.on_card[state.key]):
+        node_id, size = state.key[0], self.budget.sizes_of(slot.request).host_memory
+        if not (self.budget.is_auto and self.on_card[state.key]):
             return None
         if node_id not in self.host_room:
-            return MEMORY if self.learns else None
+            return MEMORY if self.budget.learns else None
         slots = [each for card, slots in self.on_card.items() if card[0] == node_id for each in slots]
         to_come = sum(size - (each.load.host_memory if each.load else 0) for each in slots if not each.is_measured)
-        return HOST_MEMORY if to_come + size * _HEADROOM > self.host_room[node_id] else None
-
-    def why_closed(self, state: CardState, request: Request, offer: Offer, units: Iterable[Hashable]) -> str | None:
-        """Why a stranger keeps new trials, or one of these `units`, off a card."""
-        if not state.has_stranger:
-            return None
-        if reason := self._colleagues(state):
-            return reason
-        # With no better card to go to, one is closed only if it would hold none of the trials that have been seen.
-        seen = self.sizes[request.accelerator_type]
-        has_better = any(each.room >= (seen.expected or 0) + each.context for each in offer.cards)
-        sizes = [(seen.expected or 0) if has_better else seen.smallest, self._given or 0]
-        sizes += [self.grants[each].needed for each in units if each in self.grants]
-        # A stranger is waited for only if the sweep has seen the room that it needs, on this card or another.
-        most = min(offer.most_room, state.card.total or 0)
-        is_short = any(state.room < size + state.context <= most for size in sizes)
-        return f"held by {state.held_by}" if is_short else None
-
-    # Memory.
-
-    def reservation(self, slot: Slot, state: CardState) -> int:
-        """The bytes that are kept for a trial, with its context. They are never more than the card's room."""
-        sizes, grant = self.sizes[slot.request.accelerator_type], self.grants.get(slot.unit)
-        expected = sizes.expected
-        if grant:
-            size = max(grant.wanted, _padded(max(slot.size, expected or 0)) if self.learns else 0)
-        elif slot.given_cap is not None and self._given:
-            is_outgrown = expected is not None and expected > slot.given_cap
-            size = _padded(expected or 0) if is_outgrown else self._given
-        elif expected is None:
-            return state.room
-        elif slot.steady_size is None:
-            size = _padded(max(expected, slot.size))
-        else:
-            size = _padded(max(min(expected, int(slot.steady_size * sizes.growth)), slot.size))
-        least = 0 if slot.given_cap is None else slot.given_cap + CONTEXT_ALLOWANCE
-        return min(max(size + self._context(state), least), state.room)
-
-    def _context(self, state: CardState) -> int:
-        """A share that comes from gpu_memory was worked out with the allowance."""
-        return state.context if self.learns else max(state.context, CONTEXT_ALLOWANCE)
-
-    def cap(self, slot: Slot) -> int | None:
-        """What torch may take. A measured trial may grow into all that is not kept for its neighbours."""
-        assert slot.card
-        state = self._occupancy.cards[slot.card]
-        if not (self._is_auto and state.card.total and (self.learns or slot.given_cap)):
-            return slot.given_cap
-        own = self.reservation(slot, state)
-        if not self.learns:
-            is_whole = own >= state.room and slot.unit in self.grants
-            return None if is_whole else max(own - self._context(state), self._given or 0)
-        slots, slot.promised = self.on_card[slot.card], min(slot.promised, own)
-        spare = state.room - sum(self.reservation(each, state) for each in slots)
-        if spare > 0 and any(each.unit in self.grants for each in slots):  # two that grew at once would take its room
-            spare //= len(slots)
-        allowed = max(own + spare, slot.promised, slot.size + state.context)
-        return allowed - state.context - slot.outside_torch if len(slots) > 1 else None
-
-    def grant(
-        self, unit: Hashable, state: CardState, lack: Shortfall, offer: Offer, slot: Slot | None, *, is_last: bool
-    ) -> Grant | None:
-        """More room for a trial that has run out, or None if no card could give it more than it had.
-
-        `slot` is given if the trial was packed.
-        """
-        needed, most = lack.held + lack.asked + (slot.outside_torch if slot else 0), offer.most_room - state.context
-        earlier = self.grants.get(unit, Grant(0, 0))
-        is_strangers = state.has_stranger and state.room < offer.most_room
-        if slot:
-            had_neighbours = earlier.wanted < most and (lack.was_capped or self._occupancy.own_on(state.key) > 1)
-            can_help = is_strangers or had_neighbours or state.best_room < offer.most_room * _SAME_SIZE
-        else:
-            can_help = is_strangers and lack.asked <= (state.card.free or 0) + offer.most_room - state.room
-        if not can_help or needed > most:
-            return None
-        # An error that does not say what was asked for gives nothing to go by.
-        return Grant(needed, most if is_last or not lack.asked else min(2 * max(needed, earlier.wanted), most))
+        return HOST_MEMORY if to_come + size * HEADROOM > self.host_room[node_id] else None
 
     # Learning.
 
@@ -289,10 +175,10 @@ class Packer:
         assert slot.card
         state, last = self._occupancy.cards[slot.card], slot.load if slot.is_at_work else None
         slot.measure(load, state.context)
-        sizes = self.sizes[slot.request.accelerator_type]
+        sizes = self.budget.sizes_of(slot.request)
         if slot.is_measured or (sizes.expected is not None and slot.size > sizes.expected):
             self._note(slot)
-        if last and self.learns and load.time > last.time:
+        if last and self.budget.learns and load.time > last.time:
             steps = max(load.allocations - last.allocations, 0), max(load.reports - last.reports, 0)
             at_once = sum(each.is_at_work for each in self.on_card[slot.card])
             self.pace(state).add(Span(slot.unit, now, load.time - last.time, at_once, steps))
@@ -305,27 +191,23 @@ class Packer:
             self._note(slot)
             slot.begin(unit)
         else:
-            self.sizes[slot.request.accelerator_type].note(unit, peak + slot.outside_torch)
+            self.budget.sizes_of(slot.request).note(unit, peak + slot.outside_torch)
         self.pace(self._occupancy.cards[slot.card]).finished += 1
 
     def _note(self, slot: Slot) -> None:
         growth = slot.size / slot.steady_size if slot.steady_size else 1
         on_host = slot.load.host_memory if slot.load else 0
-        self.sizes[slot.request.accelerator_type].note(slot.unit, slot.size, growth=growth, on_host=on_host)
+        self.budget.sizes_of(slot.request).note(slot.unit, slot.size, growth=growth, on_host=on_host)
 
     def adjust(self, now: float) -> dict[CardKey, str]:
         """Raise or lower each card's limit, as of the last `place`. Returns the reasons for those that changed."""
         reasons = {}
-        for card, slots in self.on_card.items() if self.learns else ():
+        for card, slots in self.on_card.items() if self.budget.learns else ():
             state, measured = self._occupancy.cards[card], sum(each.is_measured for each in slots)
             percent, is_wanted = max(state.percents, default=None), self.obstacles.get(card) == PACE
             if (reason := self.pace(state).update(now, measured, percent, is_wanted=is_wanted)) is not None:
                 reasons[card] = reason
         return reasons
-
-
-def _padded(size: int) -> int:
-    return int(size * _HEADROOM) + _LEAST_HEADROOM
 
 
 def _needs(request: Request, node_id: str) -> list[tuple[str | None, dict[str, int]]]:
