@@ -45,6 +45,8 @@ def pytest_addoption(parser):
 def pytest_collection_finish(session):
     if session.config.option.cold or not any(item.get_closest_marker("ray") for item in session.items):
         return
+    # A forked agent's parent is not the raylet, so it has to watch the raylet through its standard input.
+    os.environ.update(RAY_enable_pipe_based_agent_to_parent_health_check="1")
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(address := str(_HOME / "warm"))
         listener.listen(100)

@@ -1,10 +1,19 @@
-"""In a Ray worker that is starting: hand over to a fork of `server.py`, and end as that fork does."""
+"""In a worker or daemon of Ray's that is starting: hand over to a fork of `server.py`, and end as that fork does."""
 
 import gc
 import os
 import sys
 
 gc.set_threshold(100_000)  # a fifth of an import of torch goes on collecting garbage
+
+_SCRIPTS = (
+    "/setup_worker.py",
+    "/default_worker.py",
+    "/ray/_private/log_monitor.py",
+    "/ray/autoscaler/_private/monitor.py",
+    "/ray/dashboard/agent.py",
+    "/runtime_env/agent/main.py",
+)
 
 
 def _hand_over(address):
@@ -17,5 +26,5 @@ def _hand_over(address):
         os._exit(int(server.recv(10) or 1))
 
 
-if os.environ.get("WARM_START") and sys.argv[0].endswith(("/setup_worker.py", "/default_worker.py")):
+if os.environ.get("WARM_START") and sys.argv[0].endswith(_SCRIPTS):
     _hand_over(os.environ["WARM_START"])
