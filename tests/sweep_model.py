@@ -74,6 +74,7 @@ class Cluster(fakes.Cluster):
     def __init__(self, model):
         super().__init__(range(len(model.gpus)), model.clock)
         self.model, self.kept_off, self.expected, self.read_at = model, {}, Counter(), 0
+        self.asked_at = {}
 
     def offer(self, request):
         names = dict.fromkeys(gpu.node for gpu in self.model.gpus)
@@ -96,16 +97,20 @@ class Cluster(fakes.Cluster):
         return self.model.given_count and (self.model.gpus[0].mib // self.model.given_count - 512) * MIB
 
     def ask(self, request, poll=True):
+        self.asked_at[request] = self.asked_at[request] if self.wanted[request] else self.clock.now
         self.wanted[request] += 1
 
     def expect(self, requests):
         self.expected = requests
 
+    def unmet(self):
+        return [*self.wanted, *self.expected]
+
     def is_blocked(self, request):
-        return self.model.gpus[int(request.card[1])].is_held_in_ray
+        return not self.is_ready(request) and self.clock.now > self.asked_at[request] + 3
 
     def is_ready(self, request):
-        return not self.is_blocked(request)
+        return not self.model.gpus[int(request.card[1])].is_held_in_ray
 
     def take(self, request):
         self.withdraw(request)

@@ -56,6 +56,26 @@ def test_a_card_that_other_work_holds_in_ray_is_passed_over_until_it_is_free():
     assert [each.most_at_once for each in model.run().gpus] == [2, 2]
 
 
+def test_a_lone_trial_finds_the_one_card_that_other_work_leaves():
+    model = Model(some(1), [*(Gpu(is_held_in_ray=True) for _ in range(7)), Gpu()], gpus_per_worker=0.5).run()
+    assert [card for _, card in model.trials[0].starts] == [7]
+
+
+def test_a_trial_whose_node_leaves_while_it_starts_has_to_move():
+    model = Model(some(2), [Gpu(), Gpu(node="b")]).run(1)
+    model.gpus.pop()
+    assert [model.sweep.may_begin(each.launch) for each in model.run(0.5).live] == [True, False]
+
+
+@pytest.mark.parametrize(("spec", "is_reused"), [({}, True), ({"gpu_memory": "1GiB", "given_count": 10}, False)])
+def test_a_process_is_reused_only_where_the_next_trial_would_be_placed_and_capped_alike(spec, is_reused):
+    model = Model([Trial(grows_to=15_000, seconds=60), Trial(seconds=40)], **spec)
+    small = model.run(20).live[1].launch
+    assert model.sweep.may_renew(small, "next")
+    assert not model.run(15).sweep.may_renew(small, "next")  # the large trial is waiting for this card
+    assert model.sweep.may_renew(model.run(25).live[0].launch, "next") == is_reused
+
+
 def test_trials_that_saturate_the_card_are_tried_together_only_now_and_then():
     plain, packed = (Model(some(20, duty=1), gpus_per_worker=share).run() for share in (1, "auto"))
     assert packed.gpus[0].most_at_once == 2

@@ -226,6 +226,14 @@ def test_an_ecc_error_is_news_to_one_trial_only_of_a_reused_process(sim, is_repe
     assert any(isinstance(each, Signs) for each in events) != is_repeat
 
 
+@pytest.mark.parametrize(("allowed", "was_capped"), [("14.58 GiB", False), ("2.00 GiB", True)])
+def test_a_cap_of_the_whole_card_is_no_cap(sim, allowed, was_capped):
+    text = f"CUDA out of memory. Tried to allocate 1.50 GiB. GPU 0 has a total capacty of 14.58 GiB. {allowed} allowed;"
+    failed = explain(RuntimeError(text), Plan(0.01, is_packed=True), checked())
+    assert (failed.shortfall.asked, failed.shortfall.was_capped) == (3 << 29, was_capped)
+    assert ("capped" in failed.finding.found) == was_capped
+
+
 def test_an_error_that_ends_a_thread_is_told(sim):
     _, events = monitored()
     sim.change(0, kernel="ecc")

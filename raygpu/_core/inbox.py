@@ -112,7 +112,7 @@ class Inbox:
 
     def _failed(self, launch: Launch, worker: Worker | None, event: Failed) -> None:
         if self.sweep and worker and event.shortfall and event.finding:
-            is_last = self.recovery.restarts.left(launch.unit) <= 1
+            is_last = self.recovery.restarts.left(self.sweep.unit_in(launch)) <= 1
             if grant := self.sweep.more_room(launch, worker.check.node_id, event.shortfall, is_last=is_last):
                 self.grants[launch] = worker.about(event.finding, event.phase), grant
                 self.running.note(worker, self.grants[launch][0])

@@ -107,6 +107,7 @@ class Sweep:
         assert trial.slot.card
         assert trial.order
         launch.group, trial.order = self._cluster.placer.take(trial.order), None
+        self.packer.reached(trial.slot.card)
         if self._is_auto:
             settings = replace(launch.plan.settings, cap=self._caps_on(trial.slot.card)[trial.slot])
             launch.plan = replace(launch.plan, settings=settings, share=self._share(trial.slot), is_packed=True)
@@ -120,8 +121,10 @@ class Sweep:
         return round(self._budget.reservation(slot, state) / state.room, 4) if state.room else 1
 
     def may_begin(self, launch: Launch) -> bool:
-        """False if a stranger has taken its card since it was placed. It then has to be released."""
+        """False if a stranger has taken its card since it was placed, or its node has left. Release it then."""
         trial = self._trials.get(launch)
+        if trial and trial.slot and trial.slot.card and trial.slot.card[0] not in self._offer(launch.request).nodes:
+            return False  # Ray cannot move a group that names its node
         if trial is None or not any(self._occupancy.cards[each].has_stranger for each in trial.cards):
             return True
         self._close_cards()
@@ -204,6 +207,11 @@ class Sweep:
         else:
             self._budget.sizes_of(launch.request).note(unit, peak)
 
+    def unit_in(self, launch: Launch) -> Hashable:
+        """A reused process works for its next trial before its launch is named after that."""
+        trial = self._trials.get(launch)
+        return trial.slot.unit if trial and trial.slot else launch.unit
+
     def more_room(self, launch: Launch, node_id: str, lack: Shortfall, *, is_last: bool) -> Grant | None:
         """For a trial that has run out of memory. It holds once it is passed to `grant`."""
         trial, state = self._trials.get(launch), self._occupancy.cards.get((node_id, lack.device.ray_id))
@@ -211,7 +219,7 @@ class Sweep:
         if state is None or not (state.has_stranger or is_packed):
             return None
         offer, slot = self._offer(launch.request), trial.slot if trial and is_packed else None
-        return self._budget.grant(launch.unit, state, lack, offer, slot, is_last=is_last)
+        return self._budget.grant(self.unit_in(launch), state, lack, offer, slot, is_last=is_last)
 
     def grant(self, launch: Launch, grant: Grant) -> None:
         self._budget.grants[launch.unit] = grant
@@ -253,6 +261,9 @@ class Sweep:
         """Nodes are watched only while a decision depends on it, as that takes a process on each."""
         if self._cluster.is_idle or (self._is_auto and self._by_slot):
             states = {each.key: each for request in self._requests for each in self._offer(request).cards}
+            if not self._cluster.placer.unmet():  # a process would keep an autoscaler from removing an unused node
+                used = {node_id for trial in self._trials.values() for node_id, _ in trial.cards}
+                states = {key: each for key, each in states.items() if key[0] in used}
         else:
             states = {key: each for key, each in self._occupancy.cards.items() if each.has_stranger}
         readings = self._cluster.watch({key: each.card for key, each in states.items()})

@@ -45,7 +45,7 @@ class Cluster:
         self._spec, self.pool, self._emit, self._on_claim = spec, pool, emit, on_claim
         self.placer, self.watch = Placer(pool), Watch()
         self.driver = ray.get_runtime_context().get_node_id(), os.getpid()
-        self._next_claim = 0.0
+        self._next_claims: dict[Request, float] = {}
         self.packing: dict[str | None, tuple[float, int | None]] = {}
         """By model: a worker's share of a card, and its cap in bytes."""
         self._admitted: set[tuple[Request, int]] = set()
@@ -147,9 +147,9 @@ class Cluster:
         self._tell(claims)
 
     def follow_idle(self, request: Request, copies: int | None) -> None:
-        if time.monotonic() >= self._next_claim:
+        if time.monotonic() >= self._next_claims.get(request, 0):
             self._tell(self._claim(request, copies, self.pool.kept_off, more=True))
-            self._next_claim = time.monotonic() + _CLAIM_EVERY_S
+            self._next_claims[request] = time.monotonic() + _CLAIM_EVERY_S
 
     def claim_all(self, request: Request) -> None:
         self.pool.refresh()

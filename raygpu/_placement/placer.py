@@ -65,7 +65,8 @@ class Placer:
 
     @property
     def in_use(self) -> bool:
-        return bool(self._lent or self._resting)
+        """A group that is about to be taken counts too."""
+        return bool(self._lent or self._resting) or any(self._ready[each] for each in self._wanted)
 
     @property
     def is_steering(self) -> bool:
@@ -135,7 +136,8 @@ class Placer:
             self._resting.remove(each)
             self._lent[each.group.id] = each
             self.give_back(each.group, reuse=True)
-        if (self._wanted or self._expected) and now - self._refreshed > _REFRESH_S:
+        minds_nodes = self._wanted or self._expected or any(each.request.card for each in self._lent.values())
+        if minds_nodes and now - self._refreshed > _REFRESH_S:
             self._pool.refresh()
             self._refreshed = time.monotonic()
         self._signals.update()

@@ -18,7 +18,7 @@ from raygpu._ray import private
 from raygpu._ray.mailbox import on_node
 from raygpu._ray.shipping import shipped
 
-_EVERY_S = 1.0
+_EVERY_S, _LINGER_S = 1.0, 30.0
 _HOST_RESERVE = 0.1  # Ray kills workers when 95% of a node's memory is in use
 
 
@@ -33,6 +33,7 @@ class Watch:
     def __init__(self) -> None:
         self._actors: dict[str, Any] = {}
         self._futures: dict[str, Any] = {}
+        self._asked_at: dict[str, float] = {}
         self._next = 0.0
 
     def __call__(self, cards: Mapping[CardKey, Card]) -> list[NodeReading]:
@@ -50,6 +51,9 @@ class Watch:
             for node_id in by_node.keys() - self._futures.keys():
                 self._actors[node_id] = self._actors.get(node_id) or _reader_on(node_id)
                 self._futures[node_id] = self._actors[node_id].read.remote(node_id, by_node[node_id])
+            self._asked_at |= dict.fromkeys(by_node, time.monotonic())
+        for node_id in [each for each in self._actors if time.monotonic() - self._asked_at[each] > _LINGER_S]:
+            ray.kill(self._actors.pop(node_id))
         return readings
 
     def close(self) -> None:

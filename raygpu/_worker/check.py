@@ -85,6 +85,7 @@ def check(plan: Plan, progress: Callable[[], int] = lambda: 0) -> list[Fault]:
         set_variables({MASK: ""})
         verdict = opening(plan)
     if not verdict.faults:
+        context.cap = context.cap if earlier else plan.settings.cap
         tell = functools.partial(post, plan)
         monitor = Monitor(plan, verdict, tell, progress, is_repeat=bool(earlier)) if plan.mailbox else None
         context.passed = Passed(plan, verdict.devices, monitor, None if plan.mailbox or not plan.gpus else _task_id())

@@ -34,6 +34,8 @@ class WorkerContext:
     """What the last check came to, for a session whose mailbox has lost it."""
     machine: Machine | None = None
     """As of the last full check."""
+    cap: int | None = None
+    """What raygpu has last capped torch at."""
     suspects_card: bool = False
     variables: Watch | None = None
     algorithms: list[Passed] = field(default_factory=list)

@@ -51,13 +51,19 @@ def _shortfall(text: str, check: Check) -> Shortfall:
     held = probe.allocator(device.ordinal, "reserved_bytes").get("current", 0) if probe.is_started() else 0
     asked = _bytes(needed) if needed else 0
     device = replace(device, card=nvml.refreshed(device.card, _NVML_S))
-    return Shortfall(device, time.time(), held, asked, was_capped="allowed" in text)
+    return Shortfall(device, time.time(), held, asked, was_capped=_cap(text) is not None)
+
+
+def _cap(text: str) -> int | None:
+    """Once a cap has been lifted, an older torch still says that the whole card is allowed."""
+    allowed, total = re.search(f"{_SIZE} allowed", text), re.search(f"total capac\\w+ of {_SIZE}", text)
+    return _bytes(allowed) if allowed and not (total and total[1] == allowed[1]) else None
 
 
 def _out_of_memory(case: _Case) -> Finding:
     assert case.shortfall
     needed, free = (re.search(each, case.text) for each in (_ASKED, r"([\d.]+ \w+) (is )?free"))
-    card, own, cap = case.shortfall.device.card, case.shortfall.held, re.search(f"{_SIZE} allowed", case.text)
+    card, own, cap = case.shortfall.device.card, case.shortfall.held, _cap(case.text)
     others = [each for each in card.holders if each.pid != case.check.pid]
     left = free[1] if free else "an unknown amount" if card.free is None else rough_size(card.free)
     found = f"{needed[1] if needed else 'more'} was needed, and {left} was free. "
@@ -68,7 +74,7 @@ def _out_of_memory(case: _Case) -> Finding:
     fix = "use a smaller batch or model, mixed precision, or a larger card."
     if cap and (case.plan.is_packed or case.plan.settings.cap):
         setting = "raise gpu_memory" if case.plan.settings.memory else "set gpu_memory, or gpus_per_worker=1"
-        return Finding("out-of-memory", f"{found} It is capped at {rough_size(_bytes(cap))}.", f"{setting}; or {fix}")
+        return Finding("out-of-memory", f"{found} It is capped at {rough_size(cap)}.", f"{setting}; or {fix}")
     if len(card.holders) > 1:
         fix = f'give it a card to itself (gpus_per_worker=1, device_ids="idle"), or set gpu_memory; or {fix}'
     return Finding("out-of-memory", found, fix)

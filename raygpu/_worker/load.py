@@ -15,6 +15,7 @@ from raygpu._core.events import FROM_WORKERS, Check, Load
 from raygpu._core.plan import Plan
 from raygpu._devices import nvml
 from raygpu._worker import probe
+from raygpu._worker.context import context
 
 _FIRST_S, _EVERY_S, _NVML_S = 0.2, 1.0, 2.0
 
@@ -25,7 +26,6 @@ class Gauge:
         self._first = self._allocations()
         self._peak = 0
         self._overhead: int | None = None
-        self._cap: int | None = -1
 
     def watch(self, stopped: threading.Event) -> None:
         pause_s = _FIRST_S
@@ -55,8 +55,8 @@ class Gauge:
             self._overhead = max(held - before.get("current", 0), 0)
 
     def _keep_to(self, cap: int | None) -> None:
-        if cap != self._cap:
-            self._cap, cuda = cap, sys.modules["torch"].cuda
+        if cap != context.cap:
+            context.cap, cuda = cap, sys.modules["torch"].cuda
             total = cuda.get_device_properties(self._device.ordinal).total_memory
             cuda.set_per_process_memory_fraction(min(max(cap / total, 0), 1.0) if cap else 1.0, self._device.ordinal)
 

@@ -1,4 +1,4 @@
-"""Imports Ray and torch once, and forks each worker and daemon of the suite's Ray, which would spend seconds on those imports.
+"""Imports Ray and torch once, and forks each of Ray's workers and daemons, which would spend seconds on that.
 
 A fork takes over the arguments, environment and streams of the process that Ray started, and runs Ray's own script.
 It has not imported raygpu, and has not touched CUDA.

@@ -60,8 +60,11 @@ class Packer:
             slot.card = None
 
     def pass_over(self, card: CardKey, now: float) -> None:
-        """Other work holds the card in Ray, or its node's CPUs."""
+        """Other work holds the card in Ray, or its node's CPUs. It comes last until a trial has `reached` it."""
         self._passed_over[card] = now + _PASS_OVER_S
+
+    def reached(self, card: CardKey) -> None:
+        self._passed_over.pop(card, None)
 
     def waiting(self) -> Counter[Request]:
         return Counter({each: len(queue) for each, queue in self._queues.items()}) + Counter(
@@ -75,7 +78,7 @@ class Packer:
         for slot in list(self._first):
             if self._put(slot, offer := offer_for(slot.request), now):
                 placed.append(slot)
-            elif card := self._card_to_await(slot, offer, now):
+            elif card := self._card_to_await(slot, offer):
                 self._awaited.add(card)
                 self._book(slot.request, card[0], 1)
                 kept.append((slot.request, card[0]))
@@ -92,6 +95,8 @@ class Packer:
         state, awaited = self._occupancy.cards[slot.card], {node_id for node_id, _ in self._awaited}
         if unit in self.budget.grants or slot.card[0] in awaited or state not in offer.cards:
             return False
+        if slot.unit in self.budget.grants and not self.budget.learns:  # its process keeps its larger cap
+            return False
         others = [each for each in self.on_card[slot.card] if each is not slot]
         return not self._on_the_card(Slot(unit, slot.request, slot.given_cap), state, others, offer)
 
@@ -101,10 +106,9 @@ class Packer:
         slot.promised = self.budget.reservation(slot, self._occupancy.cards[slot.card])
 
     def _put(self, slot: Slot, offer: Offer, now: float) -> bool:
-        """The card with the fewest trials gets it. Of equals, one that has just been left may still have its group."""
         cards = [each for each in offer.cards if self._passed_over.get(each.key, 0) <= now]
         cards = [each for each in cards if each.key not in self._awaited]
-        for state in sorted(cards, key=lambda s: (self._crowd(s.key), -self._vacated.get(s.key, 0))):
+        for state in sorted(cards, key=lambda each: self._rank(each.key)):
             slots = self.on_card[state.key]
             obstacle = self._in_ray(slot, state, offer) or self._on_the_card(slot, state, slots, offer)
             if obstacle := obstacle or self._on_the_host(slot, state):
@@ -118,14 +122,16 @@ class Packer:
             return True
         return False
 
-    def _crowd(self, card: CardKey) -> tuple[int, bool]:
-        return len(self.on_card[card]), self._occupancy.cards[card].has_stranger
+    def _rank(self, card: CardKey) -> tuple[float, int, bool, float]:
+        """The card with the fewest trials goes first. Of equals, one that was just left may still have its group."""
+        has_stranger = self._occupancy.cards[card].has_stranger
+        return self._passed_over.get(card, 0), len(self.on_card[card]), has_stranger, -self._vacated.get(card, 0)
 
-    def _card_to_await(self, slot: Slot, offer: Offer, now: float) -> CardKey | None:
+    def _card_to_await(self, slot: Slot, offer: Offer) -> CardKey | None:
         """Of the cards that would hold it if the sweep's other trials were gone, the one with the fewest."""
         states = [each for each in offer.cards if each.key not in self._awaited]
         cards = [each.key for each in states if not self._on_the_card(slot, each, (), offer)]
-        return min(cards, key=lambda each: (self._passed_over.get(each, 0) > now, self._crowd(each)), default=None)
+        return min(cards, key=self._rank, default=None)
 
     # What keeps a trial off a card.
 
