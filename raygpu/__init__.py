@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from raygpu._driver.guarding import tasks_report
     from raygpu._driver.start import init
     from raygpu._worker.current_device import get_device
     from raygpu.errors import Finding, GpuCheckError, GpuRequestError, RayGpuError, RayGpuWarning
@@ -31,6 +32,7 @@ __all__ = [
     "get_device",
     "gpu_tuner",
     "init",
+    "tasks_report",
 ]
 
 _HOMES = {
@@ -41,6 +43,7 @@ _HOMES = {
     "get_device": "_worker.current_device",
     "gpu_tuner": "tune._tuner",
     "init": "_driver.start",
+    "tasks_report": "_driver.guarding",
 }
 
 if not TYPE_CHECKING:  # a visible __getattr__ would make every misspelt name type-check

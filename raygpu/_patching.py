@@ -14,8 +14,9 @@ import wrapt
 
 from raygpu._driver import script_mask
 from raygpu._driver.context import driver
-from raygpu._driver.settings import CHOSEN_ZERO
+from raygpu._driver.settings import CHOSEN_ZERO, TASK_FIELDS
 from raygpu._log import say
+from raygpu._tasks.context import context as task_context
 from raygpu.spec import GpuSpec
 
 Patch = Callable[..., Any]
@@ -27,12 +28,15 @@ _FOR_INNER_RUNS = (
 ).split()
 
 
-def install(values: Mapping[str, Any], *, train_in_tune: bool = False) -> None:
+def install(values: Mapping[str, Any], *, train_in_tune: bool = False, guard_tasks: bool = True) -> None:
     """`values` are the spec fields that override the script's."""
     driver.flags.values, driver.flags.installed = dict(values), True
     driver.flags.in_gpu_trial = functools.partial(_in_gpu_trial, {n: values[n] for n in _FOR_INNER_RUNS if n in values})
     if train_in_tune:
         driver.flags.in_trial = functools.partial(_in_trial, driver.flags.values)
+    if guard_tasks:
+        driver.flags.for_tasks = {name: values[name] for name in TASK_FIELDS if name in values}
+        task_context.guards_next_job = True
     script_mask.narrow(GpuSpec(**values))
     for module, patch in _PATCHES.items():
         wrapt.register_post_import_hook(patch, module)
@@ -83,6 +87,10 @@ def _patch_core(ray: Any) -> None:
         return original(**arguments) if ray.is_initialized() else start(Selection(), arguments)
 
     _replace("ray._private.worker:init", init, "ray")
+    if task_context.guards_next_job:  # a first `.remote()` may be what starts Ray
+        from raygpu._tasks import install
+
+        install.patch()
 
 
 def _patch_scaling(module: Any) -> None:
@@ -117,6 +125,26 @@ def _patch_torch(torch: Any) -> None:
         return GpuTrainer if wanted is torch.TorchTrainer else type(wanted.__name__, (wanted, GpuTrainer), {})
 
     _construct_as(torch.TorchTrainer, guarded)
+
+
+def _patch_boosting(module: Any) -> None:
+    package = module.__name__.split(".")[3]
+    rays = getattr(module, "XGBoostTrainer" if package == "xgboost" else "LightGBMTrainer")
+
+    @functools.cache
+    def guarded(wanted: Any) -> Any:
+        from raygpu.train import _boosting
+
+        ours = _boosting.guarded(rays, package)
+        return (
+            wanted
+            if issubclass(wanted, ours)
+            else ours
+            if wanted is rays
+            else type(wanted.__name__, (wanted, ours), {})
+        )
+
+    _construct_as(rays, guarded)
 
 
 def _patch_tune(tune: Any) -> None:
@@ -154,6 +182,8 @@ _PATCHES: dict[str, Callable[[Any], None]] = {
     "ray.train.v2.api.config": _patch_scaling,
     "ray.train.v2.api.data_parallel_trainer": _patch_trainers,
     "ray.train.torch": _patch_torch,
+    "ray.train.v2.xgboost.xgboost_trainer": _patch_boosting,
+    "ray.train.v2.lightgbm.lightgbm_trainer": _patch_boosting,
     "ray.tune": _patch_tune,
     _ALGORITHM: _patch_rllib,
 }
@@ -161,4 +191,4 @@ _PATCHES: dict[str, Callable[[Any], None]] = {
 
 def say_if_idle() -> None:
     if not driver.has_run:
-        say("nothing was guarded: this process started no TorchTrainer, Tune sweep or RLlib algorithm.")
+        say("nothing was guarded: the script started no trainer, sweep or algorithm, and no task or actor with a GPU.")

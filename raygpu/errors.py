@@ -43,6 +43,7 @@ FAULTS: dict[str, Kind] = {
     "forbidden-device": Kind(Scope.PLACEMENT, "A card outside the allow-list was about to be used"),
     "model-on-cpu": Kind(Scope.PLACEMENT, "A model is not on its GPU"),
     "cpu-only-torch": Kind(Scope.NODE, "torch cannot use GPUs"),
+    "cpu-only-build": Kind(Scope.NODE, "XGBoost or LightGBM cannot use GPUs"),
     "no-driver": Kind(Scope.NODE, "CUDA does not work"),
     "driver-too-old": Kind(Scope.NODE, "CUDA does not work"),
     "driver-mismatch": Kind(Scope.NODE, "CUDA does not work"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections import Counter
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -83,6 +84,8 @@ class Attempt(_Record):
     """None for an attempt that ended under format 1, which did not record how."""
     restarts: int = 0
     """Restarts of the same trial, Train run or RLlib role before this attempt."""
+    calls: Annotated[int, Field(ge=1)] = 1
+    """More than one where this stands for a stretch of tasks or actors that went alike."""
 
     @model_validator(mode="after")
     def _from_format_1(self) -> Attempt:
@@ -141,12 +144,14 @@ class GpuReport(_Record):
             f"GPU {listed(sorted(cards, key=lambda each: (len(str(each)), str(each))), 16)} on {node}"
             for (node, _), cards in by_node.items()
         ]
-        workers = len({attempt.worker for attempt in passed})
-        lines = [f"{workers} worker{'s' * (workers != 1)} ran on {listed(places, 4, '; ')}."] if passed else []
-        failed = Counter(each.findings[0].code for each in self.attempts if each.findings and not each.started)
-        if failed:
+        lines = [f"{_who_ran(passed)} ran on {listed(places, 4, '; ')}."] if passed else []
+        if failed := _tally(
+            (each.findings[0].code, each) for each in self.attempts if each.findings and not each.started
+        ):
             lines.append(f"Failed checks: {', '.join(f'{count} {code}' for code, count in failed.most_common())}.")
-        if codes := Counter(finding.code for each in passed for finding in each.findings if each.outcome == "failed"):
+        if codes := _tally(
+            (finding.code, each) for each in passed for finding in each.findings if each.outcome == "failed"
+        ):
             lines.append(f"Failed in mid-run: {', '.join(f'{count} {code}' for code, count in codes.most_common())}.")
         return list(map(printable, lines + self._on_memory(passed)))
 
@@ -169,3 +174,17 @@ class GpuReport(_Record):
                 setting = f'gpus_per_worker="auto", gpu_memory="{exact_size(need)}"'
                 lines.append(f"Up to {fit} trials would fit on a card with {setting}.")
         return lines
+
+
+def _tally(pairs: Iterable[tuple[str, Attempt]]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for name, attempt in pairs:
+        counts[name] += attempt.calls
+    return counts
+
+
+def _who_ran(attempts: list[Attempt]) -> str:
+    counts = _tally((each.worker.partition(" ")[0], each) for each in attempts)
+    if not counts.keys() <= {"task", "actor"}:
+        counts = Counter(worker=len({each.worker for each in attempts}))
+    return " and ".join(f"{count:,} {kind}{'s' * (count != 1)}" for kind, count in sorted(counts.items(), reverse=True))

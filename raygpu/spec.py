@@ -121,8 +121,10 @@ class GpuSpec(BaseModel):
     fallback: Annotated[Literal["error", "cpu"], BeforeValidator(_word)] = Field(
         "error", description='"cpu" runs on the CPU, with a warning, where no GPU is usable at all.'
     )
-    check: Annotated[Literal["worker", "subprocess", "off"], BeforeValidator(_check_mode)] = Field(
-        "worker", description='Where CUDA is tried: in the "worker", in a "subprocess" of it, or not at all ("off").'
+    check: Annotated[Literal["worker", "subprocess", "driver", "off"], BeforeValidator(_check_mode)] = Field(
+        "worker",
+        description='How CUDA is tried: with torch in the "worker" or in a "subprocess" of it, through the '
+        '"driver" API with no torch, or not at all ("off").',
     )
     if_unused: Annotated[Literal["warn", "error", "ignore"], BeforeValidator(_word)] = Field(
         "warn", description='What a reserved GPU that is never used draws: "warn", "error" or "ignore".'
@@ -159,7 +161,7 @@ class GpuSpec(BaseModel):
             exclude_device_ids: object = None,
             gpu_memory: str | None = None,
             fallback: Literal["error", "cpu"] = "error",
-            check: Literal["worker", "subprocess", "off"] = "worker",
+            check: Literal["worker", "subprocess", "driver", "off"] = "worker",
             if_unused: Literal["warn", "error", "ignore"] = "warn",
             max_retries: int = 3,
             max_restarts: int = 2,
@@ -218,7 +220,7 @@ def _clashes(given: Mapping[str, object]) -> list[tuple[str, str]]:
     auto = _word(given.get("gpus_per_worker")) == "auto"
     check = _check_mode(given.get("check", "worker"))
     clashes = []
-    if auto and check in ("subprocess", "off"):
+    if auto and check in ("subprocess", "driver", "off"):
         clashes.append(("check", 'gpus_per_worker="auto" caps torch in the worker itself, so it needs check="worker"'))
     return clashes
 

@@ -350,7 +350,7 @@ def test_a_worker_that_holds_the_gil_is_stalled_by_its_silence():
 
 def test_the_users_own_process_is_never_ended():
     world = World(stall_timeout_s=10)
-    (learner := Started(world)).launch.is_in_driver = True
+    (learner := Started(world)).launch.is_never_ended = True
     learner.tell("a", Sample, 10, True)
     assert (world.cluster.ended, warned(world)) == ([], [("stalled", "a")])
 

@@ -82,6 +82,7 @@ class Check:
     """CUDA failed in the user's own process, where that is final and no fresh process can take over."""
     cards_after: tuple[Card, ...] = ()
     """The cards once more, now with this process's context on them. Only its first check has that."""
+    library: Literal["torch", "driver"] = "torch"
 
     @property
     def attempt(self) -> AttemptId:
@@ -225,6 +226,7 @@ class Judged:
     retries: int
     started: bool
     restarts: int = 0
+    is_call: bool = False
 
 
 @dataclass(frozen=True)
@@ -247,6 +249,13 @@ class Ended(OfAttempt):
 
 
 @dataclass(frozen=True)
+class CallEnded:
+    """Nothing more will be heard of the attempts of a task or actor."""
+
+    key: str
+
+
+@dataclass(frozen=True)
 class Said:
     text: str
     is_plan: bool = False
@@ -258,5 +267,5 @@ class Warned:
     note: str = ""
 
 
-SessionEvent = Judged | Measured | Found | Ended | Said | Warned
+SessionEvent = Judged | Measured | Found | Ended | CallEnded | Said | Warned
 Emit = Callable[[SessionEvent], None]

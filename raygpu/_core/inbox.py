@@ -28,6 +28,8 @@ from raygpu._core.ports import Clock, Cluster
 from raygpu._core.recovery import Recovery
 from raygpu._core.running import Running, Worker
 from raygpu._core.sweep import Sweep
+from raygpu._core.tasks.calls import CallEvent
+from raygpu._core.tasks.dispatcher import Dispatcher
 from raygpu.errors import Finding, RayGpuError, error_for
 from raygpu.spec import GpuSpec
 
@@ -50,6 +52,7 @@ class Inbox:
         self.launches: dict[str, Launch] = {}
         """By key. An event for any other comes too late."""
         self.sweep: Sweep | None = None
+        self.calls: Dispatcher | None = None
         self.grants: dict[Launch, tuple[Finding, Grant]] = {}
         """For trials that have run out of memory, and could have more. That counts only if they fail of it."""
         self.losses = mailbox.losses
@@ -89,10 +92,14 @@ class Inbox:
             except RayGpuError as error:
                 self._defer(error)
 
-    def accept(self, event: WorkerEvent, arrived: float | None = None) -> None:
+    def accept(self, event: WorkerEvent | CallEvent, arrived: float | None = None) -> None:
+        if isinstance(event, CallEvent):
+            return self.calls.accept(event) if self.calls else None
         if (launch := self.launches.get(event.key)) is None:
             return
         arrived = arrived or self._clock.time()
+        if self.calls and isinstance(event, Usage):
+            event = self.calls.judged(event)
         if self.sweep and not isinstance(event, Check):
             self.sweep.accept(launch, event)
         if isinstance(event, Failed):

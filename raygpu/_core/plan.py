@@ -10,6 +10,8 @@ from raygpu._core.capacity import Request, one_card
 from raygpu._core.events import Mailbox
 from raygpu._core.limits import Limit
 
+Library = Literal["torch", "driver"]
+"""What makes the check's CUDA calls."""
 STALL_WARNING_S = 600.0
 MEASURED_SHARE = 0.01
 """What a measured trial holds in Ray. A group's share is fixed, and the room that its trial needs is not."""
@@ -25,6 +27,7 @@ class CheckSettings:
     timeout_s: float = 120
     kernel_timeout_s: float | None = None
     """A shorter limit for the kernel alone. Starting CUDA can be slow on a card that works."""
+    library: Library = "torch"
 
 
 @dataclass(frozen=True)
@@ -92,8 +95,10 @@ class Launch:
     """What the group was acquired for, if the session acquired it."""
     failed: bool = False
     pause_s: float = 0
-    is_in_driver: bool = False
-    """Its worker is the user's own process, which is never ended."""
+    is_never_ended: bool = False
+    """Its worker is the user's own process, or a task or actor that Ray would run again."""
+    is_call: bool = False
+    """It is for a plain task or actor."""
     work: Work = field(default_factory=Work)
 
     def label(self, role: str) -> str:

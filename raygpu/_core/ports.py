@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from raygpu._core.capacity import Node, Request
@@ -45,10 +46,33 @@ class Placer(Protocol):
     def is_ready(self, request: Request) -> bool: ...
 
     def take(self, request: Request) -> Group: ...
+    def hand_over(self, request: Request) -> Group:
+        """`take`, for a group that is the user's to remove."""
 
     def give_back(self, group: Group, *, rest_s: float = 0, reuse: bool = False) -> None: ...
 
     def close(self, *, keep_lent: bool = False) -> None: ...
+
+
+class Decoys(Protocol):
+    """Hold what is free of the cards that are off limits, so that Ray has to place a task or actor on another."""
+
+    def are_needed(self, request: Request) -> bool: ...
+    def free_gpus(self) -> dict[str, float]:
+        """By node id. It lags the truth by a moment."""
+
+    def free_for(self, request: Request) -> float:
+        """The same, in all, on the nodes that could take a request."""
+
+    def lay(self, request: Request) -> dict[CardKey, float]:
+        """Returns what is free of the usable cards. That is held too, until `inheriting` is over."""
+
+    def inheriting(self, shares: Sequence[Mapping[CardKey, float]]) -> AbstractContextManager[None]:
+        """Around the ending of processes that hold these shares. What is off limits of them stays held."""
+
+    def lift(self) -> None: ...
+    def others_wait(self) -> bool:
+        """Whether another pinned job is waiting for cards."""
 
 
 class Retest(Protocol):
@@ -65,7 +89,12 @@ class Cluster(Protocol):
     def placer(self) -> Placer: ...
 
     @property
+    def decoys(self) -> Decoys: ...
+    @property
     def limits(self) -> tuple[Limit, ...]: ...
+    @property
+    def named_limits(self) -> tuple[Limit, ...]:
+        """Without the cards that "idle" has claimed."""
 
     @property
     def causes(self) -> list[Finding]:
@@ -80,6 +109,15 @@ class Cluster(Protocol):
         """Whether the run has device_ids="idle"."""
 
     def card_count(self, request: Request) -> int: ...
+    def is_usable(self, card: CardKey, request: Request) -> bool: ...
+    def is_avoided(self, card: CardKey) -> bool: ...
+    def fits_in_ray(self, request: Request) -> bool:
+        """On any card, whether the run may use it or not."""
+
+    def own_process(self, node_id: str, pid: int) -> None:
+        """Ray keeps a task's process for later work. Its context does not make a card a stranger's."""
+
+    def give_up_claims(self) -> None: ...
 
     def offer(self, request: Request) -> tuple[list[Node], dict[CardKey, tuple[str, Card]]]:
         """All the nodes; and the cards that a request may use, each with its host, as they were first seen."""
@@ -93,8 +131,11 @@ class Cluster(Protocol):
     def follow_idle(self, request: Request, copies: int | None) -> None:
         """Claim cards that have come free, as far as `copies` of a request could use them."""
 
-    def admit(self, request: Request, copies: int | None) -> None:
-        """Raise if a request can never fit. `copies` of it are to run at once; None if that is unlimited."""
+    def admit(self, request: Request, copies: int | None, *, wait: bool = True) -> None:
+        """Raise if a request can never fit. `copies` of it are to run at once; None if that is unlimited.
+
+        `wait` is for idle cards.
+        """
 
     def must_grow_for(self, request: Request) -> bool: ...
 

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from raygpu._core.events import AttemptId, Ended, Found, Judged, Measured, Said, SessionEvent, Warned
+from raygpu._core.events import AttemptId, CallEnded, Ended, Found, Judged, Measured, Said, SessionEvent, Warned
 from raygpu.errors import Finding, Phase, RayGpuError
 from raygpu.report import Attempt, CardUse, GpuReport, RunRecord
 from raygpu.spec import GpuSpec
+
+_SINGLE_CALLS = 20
+_STRETCH_GAP_S = 60.0
 
 
 class Record:
@@ -18,10 +21,14 @@ class Record:
         self._attempts: dict[AttemptId, Attempt] = {}
         self._early: dict[AttemptId, list[SessionEvent]] = {}
         """A trial can fail in its constructor, before its check has been judged."""
+        self._calls: dict[str, list[tuple[AttemptId, Attempt]]] = {}
+        self._alike: dict[object, tuple[int, Attempt]] = {}
 
     def add(self, event: SessionEvent) -> None:
         if isinstance(event, Judged):
             self.report.attempts.append(attempt := _attempt(event))
+            if event.is_call:
+                self._calls.setdefault(event.check.key, []).append((event.check.attempt, attempt))
             early = self._early.pop(event.check.attempt, [])
             if event.started:
                 self._attempts[event.check.attempt] = attempt
@@ -34,10 +41,29 @@ class Record:
                 _amend(self._attempts[event.attempt], event)
             else:
                 self._early.setdefault(event.attempt, []).append(event)
+        elif isinstance(event, CallEnded):
+            for attempt_id, attempt in self._calls.pop(event.key, ()):
+                self._attempts.pop(attempt_id, None)
+                self._fold(attempt)
         elif isinstance(event, Warned):
             self._note(event.findings)
         elif isinstance(event, Said) and event.is_plan:
             self.run.plan = event.text
+
+    def _fold(self, attempt: Attempt) -> None:
+        """After the first few, calls that went alike are kept as one attempt for each stretch of them."""
+        cards, codes = tuple((c.device, c.used) for c in attempt.cards), tuple(f.code for f in attempt.findings)
+        kind = attempt.worker, attempt.node_id, cards, attempt.outcome, codes
+        count, last = self._alike.get(kind, (0, attempt))
+        if count < _SINGLE_CALLS or attempt.start - (last.end or 0) > _STRETCH_GAP_S:
+            self._alike[kind] = count + 1, attempt
+            return
+        last.calls, last.pid = last.calls + 1, None
+        last.start, last.end = min(last.start, attempt.start), max(last.end or 0, attempt.end or 0)
+        for card, other in zip(last.cards, attempt.cards, strict=True):
+            card.peak_memory, card.utilization = max(card.peak_memory or 0, other.peak_memory or 0) or None, None
+        attempts = self.report.attempts
+        del attempts[next(n for n in reversed(range(len(attempts))) if attempts[n] is attempt)]
 
     def follow(self, earlier: GpuReport) -> None:
         """Put this run after those of a stored report."""
@@ -57,7 +83,7 @@ class Record:
                 attempt.end, attempt.outcome = end, "stopped"
 
     def _note(self, findings: Sequence[Finding]) -> None:
-        phase: Phase = "run" if self._attempts else "plan"
+        phase: Phase = "run" if self._attempts or self._alike else "plan"
         self.run.findings += [replace(each, phase=each.phase or phase) for each in findings]
 
 

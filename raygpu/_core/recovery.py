@@ -113,7 +113,7 @@ class Recovery:
         silent = [each for each in workers if stalls.is_silent(each, now)]
         stacks = {each: each.sample.stack for each in workers if each.sample and each.sample.is_working}
         stacks |= zip(silent, self._cluster.stacks([each.check for each in silent]), strict=True)
-        will_end = self._spec.stall_timeout_s is not None and not launch.is_in_driver
+        will_end = self._spec.stall_timeout_s is not None and not launch.is_never_ended
         findings = {each: stalls.finding(each, stacks[each], was_ended=will_end) for each in stalls.suspects(stacks)}
         if not will_end:
             launch.work.drew_stall_warning = True
@@ -135,13 +135,14 @@ class Recovery:
         checks = [each.check for each in incident.workers]
         if incident.retest is None and self._spec.check != "off":
             limit_s = self._spec.check_timeout_s
-            settings = CheckSettings(timeout_s=limit_s, kernel_timeout_s=min(limit_s, _KERNEL_S + self.slowest_check_s))
+            kernel_s = min(limit_s, _KERNEL_S + self.slowest_check_s)
+            settings = CheckSettings(timeout_s=limit_s, kernel_timeout_s=kernel_s, library=checks[0].library)
             incident.retest = self._cluster.retest(checks, settings, spare_full_cards=not incident.has_ended_workers)
         if (faults := incident.retest.faults() if incident.retest else []) is None:
             return
         # A card that is exclusive or full takes no second process, so the failed workers have to make way.
         is_taken = any(fault.finding.code in ("device-busy", "low-memory") for _, fault in faults)
-        may_end = incident.is_awaited and incident.phase == "run" and not incident.launch.is_in_driver
+        may_end = incident.is_awaited and incident.phase == "run" and not incident.launch.is_never_ended
         if is_taken and may_end and not incident.has_ended_workers:
             self._end(incident.workers)
             incident.has_ended_workers, incident.retest = True, None
@@ -193,7 +194,7 @@ class Recovery:
                 self._causes.setdefault(launch, Cause(own, taints and launch is incident.launch))
             # One that has told of its end is left for Ray to stop, which lets it clean up.
             workers = [each for each in self._running.of(launch) if not each.has_told_end]
-            if workers and not launch.is_in_driver and not (launch is incident.launch and incident.has_ended_workers):
+            if workers and not launch.is_never_ended and not (launch is incident.launch and incident.has_ended_workers):
                 self._end(workers)
         news = [finding for worker in blamed for finding in blamed[worker] if self._running.note(worker, finding)]
         if news:

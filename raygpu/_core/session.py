@@ -23,11 +23,13 @@ from raygpu._core.events import (
     Warned,
 )
 from raygpu._core.inbox import Inbox
-from raygpu._core.plan import MEASURED_SHARE, STALL_WARNING_S, CheckSettings, Launch, Plan
+from raygpu._core.plan import MEASURED_SHARE, STALL_WARNING_S, CheckSettings, Launch, Library, Plan
 from raygpu._core.policy import Decision, Policy, exonerated
 from raygpu._core.ports import Clock, Cluster
 from raygpu._core.restarts import Cause, NextStep
 from raygpu._core.sweep import Sweep
+from raygpu._core.tasks.calls import Desk
+from raygpu._core.tasks.dispatcher import Dispatcher
 from raygpu._core.waiting import Waiting
 from raygpu._devices.sizes import rough_size
 from raygpu.errors import Finding, RayGpuError, Scope, error_for, listed
@@ -58,6 +60,8 @@ class Session:
         """What is about to end the run, and was found where it could not be raised."""
         self.how_to_resume = _NOT_STARTED
         """An error's last line, once a worker has started."""
+        self.library: Library = "torch"
+        """What the workers are checked with, unless the spec says."""
         self._has_started = False
 
     # What a unit gets.
@@ -66,6 +70,11 @@ class Session:
         """For a run whose units are trials."""
         self._inbox.sweep = Sweep(self.spec, self.cluster, self._mailbox, self._emit, self._clock, self.read)
         return self._inbox.sweep
+
+    def begin_calls(self, desk: Desk) -> Dispatcher:
+        """For a run whose units are plain tasks and actors."""
+        self._inbox.calls = Dispatcher(self, desk, self._emit, self._clock)
+        return self._inbox.calls
 
     def gpus(self, setting: float | str | None, accelerator_type: str | None, *, is_alone: bool = True) -> float:
         """What a worker gets, given the settled `gpus_per_worker`. `is_alone`: no other of its unit holds a GPU."""
@@ -149,12 +158,13 @@ class Session:
         self, unit: Hashable, gpus: float, request: Request, place: Request | None = None, **plan: Any
     ) -> Launch:
         """A new plan, with a group if `place` is given. Further arguments are fields of the plan."""
-        spec, key = self.spec, uuid.uuid4().hex
+        spec, key = self.spec, plan.pop("key", None) or uuid.uuid4().hex
         group = self.waiting.acquire(place) if place else None
         settings = CheckSettings(spec.gpu_memory, self.cluster.cap(request), spec.memory_wait_s, spec.check_timeout_s)
+        settings = replace(settings, library="driver" if spec.check == "driver" else self.library)
         usual = Plan(
             gpus,
-            spec.check,
+            "worker" if spec.check == "driver" else spec.check,
             self.cluster.limits,
             settings,
             isolate=self._policy.isolate,
@@ -185,6 +195,10 @@ class Session:
                 pass
             self.waiting.pause(0)
             launch = self.relaunch(launch)
+
+    @property
+    def must_isolate(self) -> bool:
+        return self._policy.isolate
 
     def relaunch(self, launch: Launch) -> Launch:
         """The same again, for one that has been released."""
@@ -221,6 +235,10 @@ class Session:
         for each in verdicts:
             self.accept(each)
         self.raise_error()
+        return self.judge(launch, ended=ended)
+
+    def judge(self, launch: Launch, *, ended: bool = False) -> bool:
+        """`passes`, as of the last `read`."""
         checks = exonerated(
             [_named(each, launch.label(each.role)) for each in self._checks.take(launch.plan.key, ended=ended)]
         )
@@ -229,7 +247,7 @@ class Session:
         findings = list(dict.fromkeys(fault.finding for check in checks for fault in check.faults))
         retries, restarts = self._policy.retries(launch.unit), self.recovery.restarts.counts[launch.unit]
         for check in checks:
-            self._emit(Judged(check, launch.label(check.role), retries, not findings, restarts))
+            self._emit(Judged(check, launch.label(check.role), retries, not findings, restarts, launch.is_call))
             self.running.saw_cards(check.node_id, check.node, [each.card for each in check.devices])
         decision = self._policy.judge(launch.unit, checks, functools.partial(self.cluster.fits_without, launch.request))
         if decision is None:

@@ -10,6 +10,7 @@ from raygpu._core.events import Emit, Said
 from raygpu._core.ports import Clock, Cluster, Group
 from raygpu.errors import fault
 
+BUSY_FIX = "see what holds them (`ray status`, `nvidia-smi`), ask for less, or raise wait_timeout_s."
 _POLL_S, _IDLE_POLL_S = 0.02, 1.0
 _FIRST_NOTICE_S, _NOTICE_S = 5.0, 30.0
 _LEAST_WAIT_S = 3.0  # placing takes a moment even when the cards are free
@@ -111,6 +112,5 @@ class Waiting:
             self._patience.reset()
             return
         self._cluster.verify_limits()
-        fix = "see what holds them (`ray status`, `nvidia-smi`), ask for less, or raise wait_timeout_s."
         may_expire = not self._cluster.placer.is_steering
-        self._patience.spend(lambda: self._cluster.shortage(request), fix, may_expire=may_expire)
+        self._patience.spend(lambda: self._cluster.shortage(request), BUSY_FIX, may_expire=may_expire)

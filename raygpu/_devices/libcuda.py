@@ -5,6 +5,7 @@ Run as a script, this file initialises the driver and prints the UUIDs that it s
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import inspect
 import os
@@ -17,11 +18,22 @@ _LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _CHILD_TIMEOUT_S = 20
 
 
+def load() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL(_LIBRARY)
+    except OSError:
+        return None
+
+
+def is_loaded() -> bool:
+    with contextlib.suppress(OSError, AttributeError):  # Windows has no such flag
+        return bool(ctypes.CDLL(_LIBRARY, os.RTLD_NOLOAD))
+    return False
+
+
 def initialised_uuids() -> list[str] | None:
     """The cards that this process is tied to, in CUDA's order; None while it has not initialised CUDA."""
-    try:
-        driver = ctypes.CDLL(_LIBRARY)
-    except OSError:
+    if (driver := load()) is None:
         return None
     count, device, raw = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
     if driver.cuDeviceGetCount(ctypes.byref(count)):

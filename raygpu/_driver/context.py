@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from raygpu._log import say
 
 if TYPE_CHECKING:
     from raygpu._driver.run import Run
+    from raygpu._driver.tasks import TaskRun
 
 
 @dataclass
@@ -27,6 +29,8 @@ class Flags:
     on_claim: Callable[[Ids], None] | None = None
     """With --device-ids idle: what hears of the cards that a run has claimed on the script's machine."""
     installed: bool = False
+    for_tasks: dict[str, Any] | None = None
+    """Those that apply to plain tasks and actors, if they are to be guarded."""
     inherited: dict[str, str | None] = field(default_factory=dict)
     """The mask and the order as they were, before --device-ids narrowed them for the script."""
     _told: set[str] = field(default_factory=set)
@@ -53,6 +57,11 @@ class DriverContext:
     has_run: bool = False
     lasting_runs: dict[Run, weakref.ref[object]] = field(default_factory=dict)
     """The runs that outlive their call, each with the algorithm that owns it."""
+    open_runs: set[Run] = field(default_factory=set)
+    tasks: TaskRun | None = None
+    """The guard of the latest job's plain tasks and actors."""
+    task_pids: dict[str, deque[int]] = field(default_factory=dict)
+    """By node id, the latest processes that it has checked."""
     starting_ray: threading.RLock = field(default_factory=threading.RLock)
 
 

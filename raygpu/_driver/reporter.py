@@ -51,6 +51,9 @@ class Reporter:
         self._save_failed = False
         self._next_save = time.monotonic() + _SAVE_EVERY_S
         self._lock = threading.Lock()
+        self.keeps_raised_warnings = False
+        """For a run that has no call of the user's to raise them in."""
+        self.raised_warning: RayGpuWarning | None = None
 
     def emit(self, event: SessionEvent) -> None:
         self._record.add(event)
@@ -59,8 +62,13 @@ class Reporter:
         if isinstance(event, Said):
             say(event.text)
         elif isinstance(event, Warned):
-            # No line of the user's is at hand, and one of raygpu's would only distract.
-            warnings.warn_explicit(RayGpuWarning(event.findings, event.note), RayGpuWarning, "raygpu", 0, "raygpu")
+            try:
+                # No line of the user's is at hand, and one of raygpu's would only distract.
+                warnings.warn_explicit(RayGpuWarning(event.findings, event.note), RayGpuWarning, "raygpu", 0, "raygpu")
+            except RayGpuWarning as warning:  # the user's filter has made it an error
+                if not self.keeps_raised_warnings:
+                    raise
+                self.raised_warning = self.raised_warning or warning
 
     def keep_in(self, filesystem: Any, folder: str) -> None:
         """Store the report in this folder of a pyarrow file system, after the one that is there.

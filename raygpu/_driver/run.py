@@ -39,7 +39,7 @@ class Run:
     session: Session
     _mailbox: Mailbox
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, is_of_tasks: bool = False) -> None:
         self.settings, self.spec = settings, settings.spec
         self.reporter = Reporter(self.spec)
         self.interrupted = False
@@ -50,15 +50,19 @@ class Run:
         self.on_close = contextlib.ExitStack()
         self._connection: tuple[str, str] | None = None
         self._is_closed = False
-        driver.has_run = True
+        if not is_of_tasks:
+            driver.has_run = True
+            driver.open_runs.add(self)
+            self.on_close.callback(driver.open_runs.discard, self)
 
-    def connect(self) -> Session:
+    def connect(self, mailbox: Any = None) -> Session:
         start.ensure_running(self.spec)
-        _close_dropped()
+        if mailbox is None:
+            _close_dropped()
         self._connection = start.connection()
-        self._mailbox = Mailbox()
+        self._mailbox = mailbox or Mailbox()
         self.in_ray.callback(self._mailbox.close)
-        pool = Pool(self.spec, DriverMask.here(driver.flags.inherited))
+        pool = Pool(self.spec, DriverMask.here(driver.flags.inherited), driver.task_pids)
         self.in_ray.callback(pool.close)
         self.cluster = Cluster(self.spec, pool, self.reporter.emit, driver.flags.on_claim)
         self.in_ray.callback(self.cluster.watch.close)

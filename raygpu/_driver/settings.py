@@ -11,6 +11,8 @@ from raygpu._driver.context import driver
 from raygpu.errors import RayGpuError, fault
 from raygpu.spec import GpuSpec, Resources, as_spec
 
+TASK_FIELDS = "check if_unused max_retries check_timeout_s memory_wait_s wait_timeout_s".split()
+"""Those of a spec that apply to plain tasks and actors, which say for themselves what they need."""
 CHOSEN_ZERO = -0.0
 """Zero GPUs that the user wrote in an RLlib config. It survives copying, and adds nothing to a checkpoint."""
 

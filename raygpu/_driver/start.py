@@ -20,6 +20,7 @@ from raygpu._devices.idle import Claims
 from raygpu._devices.machine import Machine, mask_for, mask_for_ray
 from raygpu._devices.mask import MASK, is_clean, meaning
 from raygpu._devices.nvml import Card
+from raygpu._driver import guarding
 from raygpu._driver.context import driver
 from raygpu._driver.settings import conflict, refuse_mask_in
 from raygpu._log import say
@@ -29,7 +30,7 @@ from raygpu._ray import hooks, job, private
 from raygpu._ray.job import Selection
 from raygpu._worker import diagnosis, numbering
 from raygpu.errors import error_for, fault, listed
-from raygpu.spec import GpuSpec
+from raygpu.spec import GpuSpec, Resources
 
 
 def init(
@@ -37,6 +38,7 @@ def init(
     device_ids: object = None,
     exclude_device_ids: object = None,
     wait_timeout_s: float | None = None,
+    guard_tasks: bool | Resources = False,
     **ray_init_arguments: Any,
 ) -> Any:
     """`ray.init`, with an allow-list and exclusions that hold for every raygpu run until `ray.shutdown()`.
@@ -44,16 +46,32 @@ def init(
     A cluster that this call starts owns only those cards, and this process sees no others. The wrappers call
     this themselves when Ray is not running. Returns what `ray.init` does. With device_ids="idle" and no idle
     card it waits, for `wait_timeout_s` at most.
+
+    `guard_tasks` extends the allow-list and the check to every task, actor, placement group and Ray Data stage of
+    the job that asks for a GPU. It is True, or a spec that says how to check.
     """
     spec = GpuSpec(device_ids=device_ids, exclude_device_ids=exclude_device_ids, wait_timeout_s=wait_timeout_s)
-    return start(Selection(spec.device_ids, spec.exclude_device_ids), ray_init_arguments, wait_s=spec.wait_timeout_s)
+    chosen = Selection(spec.device_ids, spec.exclude_device_ids)
+    return start(chosen, ray_init_arguments, wait_s=spec.wait_timeout_s, guard_tasks=guard_tasks)
 
 
 def start(
-    chosen: Selection, arguments: dict[str, Any], timeout_s: float | None = None, wait_s: float | None = None
+    chosen: Selection,
+    arguments: dict[str, Any],
+    timeout_s: float | None = None,
+    wait_s: float | None = None,
+    guard_tasks: bool | Resources = False,
 ) -> Any:
     """`timeout_s` is a run's check_timeout_s, and `wait_s` limits the wait for an idle card."""
     hooks.require(private.HOOKS)
+    begin = functools.partial(_start, chosen, timeout_s, wait_s)
+    if (spec := guarding.spec_for(guard_tasks, wait_s)) is None:
+        return begin(arguments)
+    is_pinned = chosen != Selection() or any(name.endswith("device_ids") for name in driver.flags.values)
+    return guarding.init_and_guard(spec, is_pinned or job.is_inherited(), arguments, begin)
+
+
+def _start(chosen: Selection, timeout_s: float | None, wait_s: float | None, arguments: dict[str, Any]) -> Any:
     ray_init = getattr(ray.init, "raygpu_original", ray.init)  # under `raygpu run`, ray.init leads here
     from_flags = GpuSpec(**driver.flags.values)
     chosen = _overridden(chosen, from_flags, arguments)

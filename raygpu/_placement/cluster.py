@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -23,6 +24,7 @@ from raygpu._devices.mask import MASK
 from raygpu._devices.nvml import Card
 from raygpu._devices.sizes import CONTEXT_ALLOWANCE, rough_size
 from raygpu._placement import allow_list, deadlock, retest, steering
+from raygpu._placement.decoys import Decoys
 from raygpu._placement.idle import claim_idle, give_up_claims, would_fit_if_idle
 from raygpu._placement.placer import Placer
 from raygpu._placement.pool import Pool
@@ -35,6 +37,7 @@ from raygpu.spec import GpuSpec
 
 _MOST_TO_DIAGNOSE = 4
 _CLAIM_EVERY_S = 2.0
+_MOST_PIDS = 256
 
 
 class Cluster:
@@ -43,7 +46,8 @@ class Cluster:
     def __init__(self, spec: GpuSpec, pool: Pool, emit: Emit, on_claim: Callable[[Ids], None] | None = None) -> None:
         """`on_claim` hears of the idle cards that have been claimed on this process's node."""
         self._spec, self.pool, self._emit, self._on_claim = spec, pool, emit, on_claim
-        self.placer, self.watch = Placer(pool), Watch()
+        self.placer, self.watch, self.decoys = Placer(pool), Watch(), Decoys(pool)
+        self.is_usable, self.is_avoided = pool.is_usable, pool.is_avoided
         self.driver = ray.get_runtime_context().get_node_id(), os.getpid()
         self._next_claims: dict[Request, float] = {}
         self.packing: dict[str | None, tuple[float, int | None]] = {}
@@ -53,6 +57,10 @@ class Cluster:
     @property
     def limits(self) -> tuple[Limit, ...]:
         return self.pool.limits
+
+    @property
+    def named_limits(self) -> tuple[Limit, ...]:
+        return self.pool.named_limits
 
     @property
     def causes(self) -> list[Finding]:
@@ -67,6 +75,18 @@ class Cluster:
 
     def card_count(self, request: Request) -> int:
         return self.pool.card_count(request)
+
+    def fits_in_ray(self, request: Request) -> bool:
+        return not capacity.misfit(request, self.pool.all_nodes())
+
+    def own_process(self, node_id: str, pid: int) -> None:
+        if pid not in (pids := self.pool.own_pids.setdefault(node_id, deque(maxlen=_MOST_PIDS))):
+            pids.append(pid)
+
+    def give_up_claims(self) -> None:
+        if self.pool.claimed:
+            give_up_claims(self.pool)
+            self._next_claims.clear()
 
     def offer(self, request: Request) -> tuple[list[Node], dict[CardKey, tuple[str, Card]]]:
         self.pool.start_surveying()
@@ -128,7 +148,7 @@ class Cluster:
         is_short = self.is_idle and bool(request.gpus and capacity.misfit(request, self.pool.nodes(request)))
         return is_short and not self.causes and would_fit_if_idle(self.pool, request)
 
-    def _claim_or_wait(self, request: Request, copies: int | None) -> None:
+    def _claim_or_wait(self, request: Request, copies: int | None, *, wait: bool = True) -> None:
         """A sweep that is under way does not wait here: it claims cards as they come free."""
         claims = self._claim(request, copies)
 
@@ -142,7 +162,7 @@ class Cluster:
             give_up_claims(self.pool)
             return f"too few cards are idle; {listed(self.pool.claimed.passed_over, 10, '; ')}."
 
-        if not self.placer.in_use:
+        if wait and not self.placer.in_use:
             await_idle(self._spec.wait_timeout_s, self._emit, why_not)
         self._tell(claims)
 
@@ -178,11 +198,11 @@ class Cluster:
     def cap(self, request: Request) -> int | None:
         return self.packing.get(self.pool.model(request), (1, None))[1]
 
-    def admit(self, request: Request, copies: int | None = 1) -> None:
+    def admit(self, request: Request, copies: int | None = 1, *, wait: bool = True) -> None:
         """The root cause comes first in the error. A cluster that can grow is not refused."""
         if (key := (request, len(self.causes))) in self._admitted:
             return
-        self._claim_or_wait(request, copies)
+        self._claim_or_wait(request, copies, wait=wait)
         problem = capacity.misfit(request, self.pool.nodes(request))
         if problem and not (self._lacks_idle_cards(request) or self.pool.can_grow()):
             raise self._refusal(request, Finding("insufficient-resources", problem.found, problem.fix))

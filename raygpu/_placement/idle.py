@@ -70,7 +70,8 @@ def claim_idle(
         if is_first or not more:
             cards = _free_in_ray_first(pool, node_id, offered[node_id], free.get(node_id, {}).get("GPU", 0))
         claimed.holders[node_id] = claimed.holders.get(node_id) or _holder_on(node_id)
-        future = claimed.holders[node_id].take.remote(cards, int(wanted), [os.getpid()] if node_id == here else [])
+        own_pids = [*pool.own_pids.get(node_id, ()), *[os.getpid()] * (node_id == here)]
+        future = claimed.holders[node_id].take.remote(cards, int(wanted), own_pids)
         wait_for({node_id: future}, pool.patience_s)
         try:
             taken, reasons = ray.get(future, timeout=0)

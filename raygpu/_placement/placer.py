@@ -114,6 +114,9 @@ class Placer:
         self._lent[taken.group.id] = taken
         return taken.group
 
+    def hand_over(self, request: Request) -> PlacementGroup:
+        return self._lent.pop(self.take(request).id).group
+
     def give_back(self, group: PlacementGroup, *, rest_s: float = 0, reuse: bool = False) -> None:
         """`rest_s` keeps a card that has just failed from the next worker for a while."""
         held = self._lent.pop(group.id, None)

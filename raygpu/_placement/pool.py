@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -60,8 +61,10 @@ class Pool:
     Each request may have its own model of card, so most answers are for a request.
     """
 
-    def __init__(self, spec: GpuSpec, mask: DriverMask) -> None:
+    def __init__(self, spec: GpuSpec, mask: DriverMask, own_pids: dict[str, deque[int]] | None = None) -> None:
         self._spec = spec
+        self.own_pids = {} if own_pids is None else own_pids
+        """By node id, the latest processes of the job's guarded tasks."""
         self._nodes: dict[str, Node] = {}
         self._names: dict[str, tuple[str, ...]] = {}
         self._avoided: set[CardKey] = set()
@@ -159,6 +162,10 @@ class Pool:
         """All that a worker's card must be on. The claims are not copied, so a queued worker sees later ones."""
         return (*self._chosen, self.claimed.ids) if self.claimed and self.claimed.ids else tuple(self._chosen)
 
+    @property
+    def named_limits(self) -> tuple[Limit, ...]:
+        return tuple(self._chosen)
+
     def unclaimed(self, node_id: str, request: Request) -> dict[str, Card]:
         """By Ray's id, the cards that would be usable if they were claimed."""
         if node_id not in self.surveys or node_id in self._avoided_nodes or not self.claimed:
@@ -218,6 +225,15 @@ class Pool:
             cards = {node_id: frozenset(ids) for node_id, ids in wrong.items() if ids and node_id not in nodes}
             self._off_limits[key] = OffLimits(frozenset(nodes), cards)
         return self._off_limits[key]
+
+    def is_usable(self, card: CardKey, request: Request) -> bool:
+        if card[0] not in self._nodes:
+            self.refresh()
+        wrong = self.off_limits(request)
+        return card[0] not in wrong.nodes and card[1] not in wrong.cards.get(card[0], ())
+
+    def is_avoided(self, card: CardKey) -> bool:
+        return card in self._avoided or card[0] in self._avoided_nodes
 
     def usable_cards(self, node_id: str, request: Request) -> dict[str, Card]:
         """By Ray's id."""

@@ -78,7 +78,9 @@ def steer(
         with lease.term() as term, lock(term), contextlib.ExitStack() as decoys:
             free = free_nodes(nodes)
             free_gpus = {node.id: node.resources.get("GPU", 0) for node in free}
-            rooms = _lay_decoys(request, off_limits, free_gpus, decoys, term)
+            with contextlib.ExitStack() as usable:
+                cards = lay_decoys(request, off_limits.cards, free_gpus, decoys, usable, term)
+            rooms = {node_id: sum(each.values()) for node_id, each in cards.items()}
             avoided = off_limits.nodes | {node_id for node_id in off_limits.cards if not rooms.get(node_id)}
             room = sum(rooms.get(node_id, gpus) for node_id, gpus in free_gpus.items() if node_id not in avoided)
             spare = {**capacity.total(node.resources for node in free), "GPU": room}
@@ -195,33 +197,40 @@ def decoy_sizes(request: Request) -> list[float]:
     return [*(size for size in sizes if size > smallest), smallest]
 
 
-def _lay_decoys(
-    request: Request, off_limits: OffLimits, free: Mapping[str, float], decoys: contextlib.ExitStack, term: Term
-) -> dict[str, float]:
-    """Reserve what is free of the cards that are off limits. Returns how much is free of the others, by node."""
-    left = {node_id: capacity.units(free.get(node_id, 0)) for node_id in off_limits.cards}
-    rooms = dict.fromkeys(left, 0.0)
-    with contextlib.ExitStack() as usable:  # held until the end, so that smaller decoys go elsewhere
-        for size in decoy_sizes(request):
-            # One round takes one decoy a node, so a node needs only one worker to read them all.
-            nodes = list(left)
-            while nodes := [each for each in nodes if left.get(each, 0) >= capacity.units(size)]:
-                groups = {on_node(each, {"GPU": size}, term.name()): each for each in nodes}
-                try:
-                    ready = placed(list(groups), DECOY_WAIT_S)
-                    nodes = [groups[group] for group in ready]
-                    for group, place in zip(ready, read_places([(group, 0) for group in ready]), strict=True):
-                        node_id = groups[group]
-                        if place is None:  # the other nodes go on without this one
-                            del left[node_id], rooms[node_id]
-                            continue
-                        left[node_id] -= capacity.units(size)
-                        is_wrong = bool(off_limits.cards[node_id].intersection(place[1]))
-                        (decoys if is_wrong else usable).callback(remove_placement_group, group)
-                        del groups[group]
-                        rooms[node_id] += 0 if is_wrong else size
-                finally:
-                    remove(list(groups))
+def lay_decoys(
+    request: Request,
+    wrong: Mapping[str, Collection[str]],
+    free: Mapping[str, float],
+    decoys: contextlib.ExitStack,
+    usable: contextlib.ExitStack,
+    term: Term,
+) -> dict[str, dict[str, float]]:
+    """Reserve what is free of the `wrong` cards. Returns what is free of the others, by node id and Ray's id.
+
+    Those are reserved too, in `usable`, so that smaller decoys go elsewhere.
+    """
+    left = {node_id: capacity.units(free.get(node_id, 0)) for node_id in wrong}
+    rooms: dict[str, dict[str, float]] = {node_id: defaultdict(float) for node_id in left}
+    for size in decoy_sizes(request):
+        # One round takes one decoy a node, so a node needs only one worker to read them all.
+        nodes = list(left)
+        while nodes := [each for each in nodes if left.get(each, 0) >= capacity.units(size)]:
+            groups = {on_node(each, {"GPU": size}, term.name()): each for each in nodes}
+            try:
+                ready = placed(list(groups), DECOY_WAIT_S)
+                nodes = [groups[group] for group in ready]
+                for group, place in zip(ready, read_places([(group, 0) for group in ready]), strict=True):
+                    node_id = groups[group]
+                    if place is None:  # the other nodes go on without this one
+                        del left[node_id], rooms[node_id]
+                        continue
+                    left[node_id] -= capacity.units(size)
+                    is_wrong = place[1][0] in wrong[node_id]
+                    (decoys if is_wrong else usable).callback(remove_placement_group, group)
+                    del groups[group]
+                    rooms[node_id][place[1][0]] += 0 if is_wrong else size
+            finally:
+                remove(list(groups))
     return rooms
 
 

@@ -36,6 +36,7 @@ HOOKS = (
     _STORE,
     "ray.experimental.internal_kv:_internal_kv_put",
     "ray.experimental.internal_kv:_internal_kv_del",
+    "ray.experimental.internal_kv:_internal_kv_list",
     _V1_STATUS_KEY,
     _JOB_CONFIG,
     _MODEL,
@@ -43,6 +44,23 @@ HOOKS = (
     "ray._private.node:Node.kill_all_processes",
     "ray._private.worker:global_worker.original_visible_accelerator_ids",
 )
+
+SUBMIT_TASK, SUBMIT_ACTOR = "ray.remote_function:RemoteFunction._remote", "ray.actor:ActorClass._remote"
+_ACTORS = "ray._private.state:actors"
+_SETUP_HOOK = "ray._private.ray_constants:WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
+PRINT = "ray._private.worker:print_to_stdstream"
+TASK_HOOKS = (
+    PRINT,
+    SUBMIT_TASK,
+    SUBMIT_ACTOR,
+    _ACTORS,
+    _SETUP_HOOK,
+    "ray._raylet:CoreWorker.get_current_task_attempt_number",
+    "ray._raylet:CoreWorker.kill_actor",
+)
+TASK_FIELDS = ("_function", "_max_calls", "_default_options", "_is_cross_language")
+ACTOR_FIELDS = ("__ray_metadata__", "__ray_actor_class__", "_default_options")
+"""An actor's handle also has `_actor_id`."""
 
 
 def would_attach(arguments: dict[str, Any]) -> bool:
@@ -124,6 +142,38 @@ def submission_id() -> str | None:
     """The id of the `ray job submit` that this process is the driver of."""
     job: str | None = json.loads(os.environ.get(find(_JOB_CONFIG), "{}")).get("metadata", {}).get("job_submission_id")
     return job
+
+
+def submitted_runtime_env() -> dict[str, Any]:
+    return dict(json.loads(os.environ.get(find(_JOB_CONFIG), "{}")).get("runtime_env") or {})
+
+
+def forget_setup_hook() -> None:
+    """A script that this worker runs may start a cluster of its own, whose workers could not find the hook."""
+    os.environ.pop(find(_SETUP_HOOK), None)
+
+
+def earlier_attempts() -> int:
+    """How often Ray has retried the task, or restarted the actor, that this process is running."""
+    context = ray.get_runtime_context()
+    if actor_id := context.get_actor_id():
+        return int(find(_ACTORS)(actor_id)["NumRestarts"])
+    return int(context.worker.core_worker.get_current_task_attempt_number())
+
+
+def restarting_actors() -> dict[str, int]:
+    """By id, which restart each of this job's is at."""
+    found = find(_ACTORS)(job_id=ray.get_runtime_context().worker.current_job_id, actor_state_name="RESTARTING")
+    return {actor_id: each["NumRestarts"] for actor_id, each in found.items()}
+
+
+def is_dead(actor_id: str) -> bool:
+    return bool(find(_ACTORS)(actor_id).get("State") == "DEAD")
+
+
+def kill_actor(actor_id: str) -> None:
+    """`ray.kill` needs the handle, and keeping that would keep the actor alive."""
+    ray.get_runtime_context().worker.core_worker.kill_actor(ray.ActorID.from_hex(actor_id), True)
 
 
 def entrypoint_gpus() -> float:

@@ -30,5 +30,10 @@ def first(key: str, value: object = None) -> Any:
     return _firsts.get(key)
 
 
+def keys(prefix: str) -> list[str]:
+    """What follows the prefix in each."""
+    return [key.decode().removeprefix(prefix) for key in internal_kv._internal_kv_list(prefix, namespace=NAMESPACE)]
+
+
 def delete(key: str) -> None:
     internal_kv._internal_kv_del(key, namespace=NAMESPACE)

@@ -66,13 +66,18 @@ def _task_id() -> str | None:
     return ray.get_runtime_context().get_task_id() if threading.current_thread() is threading.main_thread() else _THREAD
 
 
-def check(plan: Plan, progress: Callable[[], int] = lambda: 0) -> list[Fault]:
+def check(plan: Plan, progress: Callable[[], int] = lambda: 0, *, is_repeat: bool = False) -> list[Fault]:
     """Carry out a plan, and post the verdict. `progress` counts the worker's reports so far.
 
     A reused trial actor posts less, since each post costs milliseconds: its caller returns the verdict to Tune.
+    `is_repeat` is for a new plan on the cards of this process's last check.
     """
     work.finish()
-    earlier = context.passed.devices if context.passed and context.passed.plan is plan and plan.mode == "worker" else ()
+    earlier = (
+        context.passed.devices
+        if context.passed and (is_repeat or context.passed.plan is plan) and plan.mode == "worker"
+        else ()
+    )
     context.passed, context.verdicts = None, []
     if context.variables:
         context.variables.restore()
@@ -89,7 +94,7 @@ def check(plan: Plan, progress: Callable[[], int] = lambda: 0) -> list[Fault]:
         tell = functools.partial(post, plan)
         monitor = Monitor(plan, verdict, tell, progress, is_repeat=bool(earlier)) if plan.mailbox else None
         context.passed = Passed(plan, verdict.devices, monitor, None if plan.mailbox or not plan.gpus else _task_id())
-    if plan.gpus and (verdict.faults or not earlier):
+    if plan.gpus and (verdict.faults or is_repeat or not earlier):
         post(plan, verdict)
     if context.passed and context.passed.monitor:
         context.passed.monitor.start()
@@ -119,7 +124,8 @@ def opening(plan: Plan) -> Check:
     """The status of a check that this process is about to begin."""
     node_id = ray.get_runtime_context().get_node_id() if ray.is_initialized() else ""
     host = socket.gethostname()
-    return Check(plan.key, plan.role, host, node_id, os.getpid(), "calling", time.time(), plan.part_of_card)
+    status = Check(plan.key, plan.role, host, node_id, os.getpid(), "calling", time.time(), plan.part_of_card)
+    return replace(status, library=plan.settings.library)
 
 
 class _Check:

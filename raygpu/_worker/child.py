@@ -45,7 +45,7 @@ def probe_in_children(entries: Sequence[str], settings: CheckSettings) -> Iterat
     """Probe each mask entry side by side. Yields positions in `entries` and results, as they come."""
     fork = (
         sys.platform == "linux"
-        and "torch" in sys.modules
+        and ("torch" in sys.modules or settings.library == "driver")
         and not probe.is_started()
         and not libcuda.initialised_uuids()
     )
@@ -161,7 +161,7 @@ def _serve(settings: CheckSettings, descriptor: int) -> None:
 
     status = 2
     try:
-        build = probe.build()
+        build = probe.build(settings.library)
         answer(Result(build))
         for_kernel = functools.partial(_alarm, settings.kernel_timeout_s) if settings.kernel_timeout_s else None
         failures = probe.probe([0], settings, lambda: _alarm(settings.timeout_s), accept, for_kernel)

@@ -6,7 +6,7 @@ from raygpu._core.checks import COMPUTES_WRONGLY
 from raygpu._core.events import Check, Failed
 from raygpu._core.plan import CheckSettings, Plan
 from raygpu._devices import nvml
-from raygpu._worker import explanations, probe
+from raygpu._worker import driver_api, explanations, probe
 from raygpu._worker.context import context
 from raygpu._worker.cuda_check import CudaCheck
 
@@ -16,8 +16,9 @@ _PATIENCE_S = 10.0  # running out of it ends nothing: it only has the card tried
 def try_cards(plan: Plan, check: Check) -> Failed | None:
     if plan.mode == "off":
         return None
+    library = plan.settings.library
     if plan.mode == "subprocess" and context.machine and not probe.is_started():
-        settings = CheckSettings(timeout_s=plan.settings.timeout_s, kernel_timeout_s=_PATIENCE_S)
+        settings = CheckSettings(timeout_s=plan.settings.timeout_s, kernel_timeout_s=_PATIENCE_S, library=library)
         faults = CudaCheck(context.machine, list(check.devices), settings).in_children()
         texts = [each.finding.found for each in faults if each.finding.code in ("device-fault", "check-timeout")]
         return (
@@ -26,8 +27,9 @@ def try_cards(plan: Plan, check: Check) -> Failed | None:
             else None
         )
     ordinals = [each.ordinal for each in check.devices]
+    started = filter(probe.has_context if library == "torch" else driver_api.has_context, ordinals)
     try:
-        results = nvml.within(_PATIENCE_S, lambda: [probe.wrong_result(n) for n in filter(probe.has_context, ordinals)])
+        results = nvml.within(_PATIENCE_S, lambda: [probe.wrong_result(each, library) for each in started])
     except Exception as error:
         failed = explanations.explain(error, plan, check, "end")
         return failed if failed and failed.suspects_card else None  # a full card is not a faulty one

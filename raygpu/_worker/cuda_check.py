@@ -72,7 +72,7 @@ class CudaCheck:
         return faults
 
     def in_process(self, guard: probe.Guard, *, sees_others: bool) -> list[Fault]:
-        self.build = probe.build()
+        self.build = probe.build(self.settings.library)
         faults = []
         for failure in probe.probe(
             [device.ordinal for device in self.devices], self._settings_left(), guard, self._identify

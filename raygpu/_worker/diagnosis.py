@@ -44,7 +44,8 @@ def diagnose(symptoms: Symptoms) -> Finding:
     if failure.stage in _STAGES:
         return finding
     first_line = printable(failure.text.strip().partition("\n")[0][:300])
-    return Finding(finding.code, f'{finding.found} torch says: "{first_line}"'.strip(), finding.fix)
+    speaker = "torch" if symptoms.settings.library == "torch" else "The driver"
+    return Finding(finding.code, f'{finding.found} {speaker} says: "{first_line}"'.strip(), finding.fix)
 
 
 def why_no_gpu(machine: Machine) -> Finding | None:
@@ -87,7 +88,7 @@ def cpu_only(build: Build, machine: Machine, card: Card | None = None) -> Findin
     found = f"torch {build.version} is a CPU-only build."
     if build.import_error:
         found = f"torch cannot be imported: {build.import_error}"
-        fix += ' If the work uses another framework, set check="off".'
+    fix += ' If the work uses another framework, set check="driver".'
     return platforms.fitted(Finding("cpu-only-torch", found, fix), machine)
 
 

@@ -37,7 +37,7 @@ def try_cards(workers: Sequence[Check], settings: CheckSettings, spare_full_card
     full = [each for each in devices if spare_full_cards and each.card.free is not None and each.card.free < _ROOM]
     faults = [fault_at(diagnosis.low_memory(each.card, None, settings), machine.host, [each]) for each in full]
     devices = [each for each in devices if each not in full]
-    probe.build()  # with torch loaded, each child is a fork, and starts at once
+    probe.build(settings.library)  # with torch loaded, each child is a fork, and starts at once
     for left in reversed(range(TRIES)):
         entries = [each.card.uuid if each.card.uuid and not each.card.mig else each.ray_id for each in devices]
         found = CudaCheck(machine, devices, settings).in_children(entries) if devices else []

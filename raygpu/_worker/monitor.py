@@ -58,6 +58,8 @@ class Monitor:
         self._stopped = threading.Event()
         self._has_asked = self._told_usage = self._told_strays = False
         self.suspects_card = False
+        self.tells_first_use = False
+        """For an actor, which Ray ends without notice."""
         self.has_raised = False
         """Whether the latest call of the user's code did."""
 
@@ -96,6 +98,9 @@ class Monitor:
                 is_open = self._plan.watch_use and not self._meter.look()
                 if is_open and not self._told_usage and self._reports() >= EARLY_REPORTS:
                     self._told_usage = True
+                    self._tell(self.usage())
+                elif self.tells_first_use and not is_open:
+                    self.tells_first_use = False
                     self._tell(self.usage())
                 pause_s = min(max(pause_s * 1.01, _FIRST_S), _HEALTH_S) if is_open else due - time.monotonic()
                 continue

@@ -1,10 +1,19 @@
-"""What raygpu needs from torch and Lightning, and they have no public API for. Neither call starts CUDA."""
+"""What raygpu needs from torch, Lightning and LightGBM, and they have no public API for. No call starts CUDA."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 
 LIGHTNING_LAUNCHER = "_SubprocessScriptLauncher"
+
+
+def lightgbm_library() -> str:
+    return str(sys.modules["lightgbm"].basic._LIB._name)
+
+
+def when_cuda_starts(callback: Callable[[], None]) -> None:
+    sys.modules["torch"].cuda._lazy_call(callback)
 
 
 def architectures() -> tuple[str, ...]:

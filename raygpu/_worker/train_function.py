@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import socket
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from ray.train.v2._internal.execution.context import get_train_context
@@ -11,12 +13,13 @@ from ray.train.v2._internal.execution.context import get_train_context
 from raygpu._core.events import Check
 from raygpu._core.plan import Plan
 from raygpu._ray import hooks
+from raygpu._worker import boosters, work
 from raygpu._worker import check as worker
-from raygpu._worker import work
 from raygpu._worker.usage import EARLY_REPORTS
+from raygpu.errors import error_for
 
 
-def prepare(plan: Plan) -> list[Check]:
+def prepare(plan: Plan, booster: str | None = None) -> list[Check]:
     """Returns the check's verdicts."""
     train: Any = get_train_context()
     hooks.require_attributes(train, ("report_call_index", "checkpoint", "execution_context"))
@@ -44,7 +47,10 @@ def prepare(plan: Plan) -> list[Check]:
     runner.run = run
     for name in ("get_checkpoint", "get_all_reported_checkpoints"):
         setattr(train, name, functools.partial(_asking, getattr(train, name)))
-    worker.check(plan, reports)
+    if booster and plan.gpus and plan.mode != "off" and (finding := boosters.cpu_only(booster)):
+        worker.give_up(plan, error_for([replace(finding, node=socket.gethostname())]))
+    elif not worker.check(plan, reports) and booster and plan.gpus and plan.watch_use:
+        boosters.insist_on_gpu(booster)
     return worker.last_verdicts()
 
 

@@ -75,13 +75,13 @@ def _read(path: str) -> GpuReport:
 
 
 def _rows(record: GpuReport) -> Iterator[tuple[object, ...]]:
-    from raygpu.cli.timeline import duration, outcome
+    from raygpu.cli.timeline import duration, outcome, worker
 
     origin = min((each.start for each in record.runs), default=0)
     for each in sorted(record.attempts, key=lambda attempt: attempt.start):
         peak = max((card.peak_memory or 0 for card in each.cards), default=0)
         yield (
-            each.worker,
+            worker(each),
             each.node,
             ",".join(str(card.device) for card in each.cards),
             f"+{duration(each.start - origin)}",

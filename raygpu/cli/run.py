@@ -28,6 +28,7 @@ def _with_spec_flags(function: Callable[..., None]) -> Callable[..., None]:
 @click.option("--spec", "path", metavar="FILE", help="A YAML or JSON file of GpuSpec fields.")
 @_with_spec_flags
 @click.option("--train-in-tune", is_flag=True, help="Give trials no GPU; the other flags reach the trainers in them.")
+@click.option("--no-guard-tasks", is_flag=True, help="Leave plain tasks, actors and Ray Data stages to Ray alone.")
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for `python -m`.")
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
@@ -40,6 +41,7 @@ def run(
     path: str | None,
     is_module: bool,
     train_in_tune: bool,
+    no_guard_tasks: bool,
     **fields: str | None,
 ) -> None:
     """Run an unchanged Ray script on checked and pinned GPUs.
@@ -58,7 +60,7 @@ def run(
     for name in given.keys() & stored.keys():
         if str(stored[name]) != given[name]:
             say(f"{flag_for(name)} {given[name]} overrides {path}, where {name} is {stored[name]!r}.")
-    launches.append(functools.partial(launch, script, arguments, values, is_module, train_in_tune))
+    launches.append(functools.partial(launch, script, arguments, values, is_module, train_in_tune, not no_guard_tasks))
 
 
 def _validated(stored: dict[str, Any], given: dict[str, str], path: str | None) -> dict[str, Any]:

@@ -13,24 +13,29 @@ from types import ModuleType
 from typing import Any
 
 from raygpu import _patching
+from raygpu._driver.context import driver
 from raygpu.errors import RayGpuError
 
 FAULT_STATUS = 3
 
 
-def launch(script: str, arguments: Sequence[str], values: Mapping[str, Any], is_module: bool, in_tune: bool) -> None:
+def launch(
+    script: str, arguments: Sequence[str], values: Mapping[str, Any], is_module: bool, in_tune: bool, guard_tasks: bool
+) -> None:
     sys.argv[:] = ["-m" if is_module else script, *arguments]
     try:
-        _patching.install(values, train_in_tune=in_tune)
+        _patching.install(values, train_in_tune=in_tune, guard_tasks=guard_tasks)
         _execute(script, is_module)
-    except RayGpuError as error:
-        print(f"raygpu.{type(error).__name__}: {error}", file=sys.stderr)
-        sys.exit(FAULT_STATUS)
+        if driver.tasks:
+            driver.tasks.raise_error()
     except SystemExit as ending:
         if not ending.code:
             _patching.say_if_idle()
         raise
     except BaseException as error:
+        if fault := _fault_behind(error):
+            print(f"raygpu.{type(fault).__name__}: {fault}", file=sys.stderr)
+            sys.exit(FAULT_STATUS)
         frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename == __file__:
             frames = frames.tb_next
@@ -38,6 +43,18 @@ def launch(script: str, arguments: Sequence[str], values: Mapping[str, Any], is_
         sys.excepthook = lambda *_: None  # the interpreter still has to end as it does for this exception
         raise
     _patching.say_if_idle()
+
+
+def _fault_behind(error: BaseException) -> RayGpuError | None:
+    """Ray wraps the error of a task, and has its own for a task that was cancelled or an actor that never started."""
+    if driver.tasks:
+        driver.tasks.run.last_error = error
+    if isinstance(error, RayGpuError):
+        cause = getattr(error, "cause", error)
+        return cause if isinstance(cause, RayGpuError) else error
+    refusal = driver.tasks and driver.tasks.refusal
+    names = {each.__name__ for each in type(error).__mro__}
+    return refusal if refusal and names & {"TaskCancelledError", "RayActorError"} else None
 
 
 def _execute(script: str, is_module: bool) -> None:

@@ -41,6 +41,10 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
+def worker(attempt: Attempt) -> str:
+    return attempt.worker + f" ({attempt.calls:,} calls)" * (attempt.calls > 1)
+
+
 def outcome(attempt: Attempt) -> str:
     codes = ", ".join(dict.fromkeys(finding.code for finding in attempt.findings))
     if not attempt.started:
@@ -110,7 +114,7 @@ def _chart(run: RunRecord, attempts: Sequence[Attempt]) -> Iterator[str]:
     yield '<div class="chart"><div class="names">'
     for lane in order:
         name = f"{lane[0]}{f' ({lane[1][:6]})' * shares_name}, GPU {lane[2]}"
-        faults = sum(bool(each.findings) and not each.started for each, _ in lanes[lane])
+        faults = sum(each.calls for each, _ in lanes[lane] if each.findings and not each.started)
         busy = _busy_s([each for each, _ in lanes[lane]], end) / (end - origin)
         facts = [lanes[lane][0][1].model, f"busy {busy:.0%}", faults and f"{faults} failed check{'s' * (faults > 1)}"]
         yield f'<div><b>{escape(name)}</b><br><span class="quiet">{_joined(facts)}</span></div>'
@@ -164,7 +168,7 @@ def _bars(lane: Sequence[tuple[Attempt, CardUse]], origin: float, end: float) ->
         elif not attempt.started:
             kind = "fault" if attempt.findings else "held"
         facts = [
-            attempt.worker,
+            worker(attempt),
             outcome(attempt),
             duration(seconds),
             card.peak_memory and f"peak {rough_size(card.peak_memory)}",

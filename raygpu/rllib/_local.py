@@ -118,7 +118,7 @@ class LocalLearner:
         self._started = self._session.start(
             self._launch(request, None if job_gpus else request), self._check, in_group=False
         )
-        self._started.is_in_driver = True
+        self._started.is_never_ended = True
         self.monitor = Monitor(self._started.plan, self._verdict, self._tell, lambda: self._iterations)
         self.monitor.start()
         run.in_ray.callback(self._finish)

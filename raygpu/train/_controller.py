@@ -71,10 +71,12 @@ class Guard(
     open_session: Callable[[], Session]
     scaling: Any
     nccl: bool
+    booster: str | None = None
 
     def after_controller_start(self, train_run_context: Any) -> None:
         self._session = context.session = self.open_session()
         self._session.how_to_resume = _KEPT
+        self._session.library = "driver" if self.booster else "torch"
         self._group: Any = None
         self._launches: list[Launch] = []  # the whole group's, and one for each replica group that Ray has replaced
         self._errors: dict[int, Exception] = {}
@@ -104,7 +106,8 @@ class Guard(
         self._launches.append(launch := session.launch("group", self.scaling.resources_per_worker.get("GPU", 0), least))
         plans = [replace(launch.plan, role=_role(rank, count)) for rank in range(count)]
         futures = [
-            group.execute_single_async(rank, shipped(train_function.prepare), plans[rank]) for rank in range(count)
+            group.execute_single_async(rank, shipped(train_function.prepare), plans[rank], self.booster)
+            for rank in range(count)
         ]
         session.await_checks(launch, lambda: not ray.wait(futures, num_returns=count, timeout=_POLL_S)[1])
         verdicts: list[Check] = []

@@ -63,7 +63,8 @@ class ScalingConfig(ray.train.ScalingConfig):
 @functools.cache
 def say_unguarded(trainer: str) -> None:
     if not ray.is_initialized() or not ray.get_runtime_context().get_actor_id():  # not again in Train's controller
-        say(f"{trainer} is not guarded: its GPUs are neither checked nor turned on. Only TorchTrainer is guarded.")
+        guarded = "raygpu guards its own TorchTrainer, XGBoostTrainer and LightGBMTrainer."
+        say(f"{trainer} is not guarded: its GPUs are neither checked nor turned on. {guarded}")
 
 
 def plain(config: Any, **changes: Any) -> Any:
@@ -88,7 +89,7 @@ class Scaling:
 Wishes = Scaling  # its name in a trainer that raygpu 0.1.0 pickled
 
 
-def settle(settings: Settings, config: Any) -> Scaling:
+def settle(settings: Settings, config: Any, *, gpu_by_default: bool = True) -> Scaling:
     """Join the spec and the user's config. Raises `conflicting-settings`."""
     settings.refuse("gpus_per_env_runner", "Train has no env runners", "leave it out.")
     if isinstance(config.use_gpu, str):
@@ -97,7 +98,9 @@ def settle(settings: Settings, config: Any) -> Scaling:
         raise conflict("use_tpu=True, and raygpu guards GPUs.", "use Ray's own TorchTrainer for TPUs.")
     resources = dict(config.resources_per_worker or {})
     refuse_misspelt(resources)
-    if isinstance(config.use_gpu, Chosen):
+    if not (gpu_by_default or config.use_gpu or resources.get("GPU")):
+        gpus = settings.spec.gpus_per_worker or 0
+    elif isinstance(config.use_gpu, Chosen):
         gpus = settings.settle("gpus_per_worker", 0, "ScalingConfig has use_gpu=False")
     elif "GPU" in resources or not config.use_gpu or settings.spec.gpus_per_worker != 0:
         gpus = settings.settle("gpus_per_worker", resources.get("GPU"), f"ScalingConfig has {resources}")

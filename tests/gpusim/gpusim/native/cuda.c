@@ -1,6 +1,7 @@
-/* libcuda.so.1: initialisation and device enumeration only, through documented entry points. */
+/* libcuda.so.1: initialisation, device enumeration and a small kernel, through documented entry points. */
 #define _GNU_SOURCE
 #include "machine.h"
+#include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -129,6 +130,53 @@ int cuDeviceGetUuid_v2(unsigned char out[16], int d) {
     return OK;
 }
 int cuDeviceGetUuid(unsigned char out[16], int d) { return cuDeviceGetUuid_v2(out, d); }
+
+int cuGetErrorString(int code, const char **out) {
+    static const struct { int code; const char *text; } texts[] = {
+        {2, "out of memory"}, {3, "initialization error"}, {34, "CUDA driver is a stub library"},
+        {46, "CUDA-capable device(s) is/are busy or unavailable"}, {100, "no CUDA-capable device is detected"},
+        {101, "invalid device ordinal"}, {209, "no kernel image is available for execution on the device"},
+        {214, "uncorrectable ECC error encountered"}, {700, "an illegal memory access was encountered"},
+        {710, "device-side assert triggered"}, {719, "unspecified launch failure"},
+        {802, "system not yet initialized"}, {803, "system has unsupported display driver / cuda driver combination"},
+        {804, "forward compatibility was attempted on non supported HW"}, {999, "unknown error"}};
+    *out = NULL;
+    for (size_t i = 0; i < sizeof texts / sizeof *texts; i++)
+        if (texts[i].code == code) *out = texts[i].text;
+    return *out ? OK : INVALID_VALUE;
+}
+
+/* Contexts, memory and kernels are kept by the Python half, in driver.py, which sets this when it is imported. */
+typedef unsigned long long Word;
+int (*gpusim_python_half)(const char *name, Word, Word, Word);
+
+static int in_python(const char *name, Word a, Word b, Word c) {
+    READY;
+    int (*enter)(void) = dlsym(RTLD_DEFAULT, "PyGILState_Ensure");
+    if (!gpusim_python_half && enter) {
+        int state = enter();
+        ((int (*)(const char *))dlsym(RTLD_DEFAULT, "PyRun_SimpleString"))(
+            "getattr(__import__('sys'), 'gpusim_load', str)('driver')");
+        ((void (*)(int))dlsym(RTLD_DEFAULT, "PyGILState_Release"))(state);
+    }
+    return gpusim_python_half ? gpusim_python_half(name, a, b, c) : NOT_SUPPORTED;
+}
+
+#define IN_PYTHON(a, b, c) { return in_python(__func__, (Word)(a), (Word)(b), (Word)(c)); }
+int cuDevicePrimaryCtxGetState(int d, unsigned *flags, int *active) IN_PYTHON(d, flags, active)
+int cuDevicePrimaryCtxRetain(void **out, int d) IN_PYTHON(out, d, 0)
+int cuCtxPushCurrent_v2(void *context) IN_PYTHON(context, 0, 0)
+int cuCtxPopCurrent_v2(void **out) IN_PYTHON(out, 0, 0)
+int cuMemGetInfo_v2(size_t *free, size_t *total) IN_PYTHON(free, total, 0)
+int cuMemAlloc_v2(Word *out, size_t size) IN_PYTHON(out, size, 0)
+int cuMemFree_v2(Word address) IN_PYTHON(address, 0, 0)
+int cuMemcpyHtoD_v2(Word target, const void *source, size_t size) IN_PYTHON(target, source, size)
+int cuMemcpyDtoH_v2(void *target, Word source, size_t size) IN_PYTHON(target, source, size)
+int cuModuleLoadData(void **out, const void *image) IN_PYTHON(out, image, 0)
+int cuModuleGetFunction(void **out, void *module, const char *name) IN_PYTHON(out, module, name)
+int cuLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned x, unsigned y,
+                   unsigned z, unsigned shared, void *stream, void **parameters, void **extra)
+    IN_PYTHON(function, x, parameters)
 
 static int unsupported(void) { return NOT_SUPPORTED; }
 

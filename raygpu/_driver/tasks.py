@@ -1,0 +1,182 @@
+"""The driver's side of guarded tasks and actors: one run for the whole job, served by a thread."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import ray
+
+from raygpu._core.capacity import one_card
+from raygpu._core.events import Said, Warned
+from raygpu._core.tasks.dispatcher import Dispatcher
+from raygpu._driver.context import driver
+from raygpu._driver.rays_lines import RaysLines
+from raygpu._driver.run import Run
+from raygpu._driver.settings import Settings
+from raygpu._log import say
+from raygpu._ray import store
+from raygpu._ray.desk import Desk
+from raygpu._tasks import install, news, own_actors
+from raygpu._tasks.context import GuardedJob, context
+from raygpu.errors import Finding, RayGpuError
+from raygpu.spec import GpuSpec
+
+_NEWS_S, _BUSY_S = 0.2, 0.03
+_LAST_NEWS_S = 0.3
+_DETACHED_S = 30.0
+_JOIN_S = 60.0
+
+
+class TaskRun:
+    """It starts no process, and writes no file, until some call asks for a GPU."""
+
+    def __init__(self, spec: GpuSpec, job: GuardedJob) -> None:
+        self.run = Run(Settings(spec, forced={}), is_of_tasks=True)
+        self.run.reporter.keeps_raised_warnings = True
+        self.refusal: RayGpuError | None = None
+        self._desk: Desk | None = None
+        self._opening, self._woken = threading.Lock(), threading.Event()
+        self._heard: set[str] = set()
+        self._closing_at: float | None = None
+        self._pid, self._has_read = os.getpid(), False
+        context.open_desk, context.told, context.actors = self._open_desk, set(), {}
+        install.install(job)
+        _close_before_shutdown()
+        atexit.register(self.close)
+        self._thread = threading.Thread(target=self._serve, name="raygpu-tasks", daemon=True)
+        self._thread.start()
+
+    def _open_desk(self) -> Desk:
+        with self._opening:
+            if self._desk is None:
+                self._desk, driver.has_run = Desk.create(news.name("desk")), True
+                self._woken.set()
+            return self._desk
+
+    def _hear(self) -> None:
+        for topic in sorted(set(store.keys(news.name("news"))) - self._heard):
+            self._heard.add(topic)
+            content = store.get(news.name("news") + topic)
+            if topic == news.WANTS_DESK:
+                self._open_desk()
+            elif isinstance(content, dict):
+                self.run.reporter.emit(Warned((replace(Finding(**content), stack=()),)))
+            elif isinstance(content, str):
+                self.run.reporter.emit(Said(content))
+
+    def _serve(self) -> None:
+        while self._desk is None and self._closing_at is None:
+            with contextlib.suppress(Exception):  # the cluster may be out of reach for a moment
+                self._hear()
+            self._woken.wait(_NEWS_S * (self._desk is None))
+        if self._desk:
+            with self._never_in_the_way(self._desk):
+                self._dispatch(self._desk)
+
+    @contextlib.contextmanager
+    def _never_in_the_way(self, desk: Desk) -> Iterator[None]:
+        """With no session to answer them, calls go ahead, and each still checks its card."""
+        try:
+            yield
+        except RayGpuError as error:
+            self.refusal = error
+            self.run.reporter.emit(Warned(error.findings, "Every task and actor that asks for a GPU is refused."))
+            desk.answer_all(error)
+        except Exception as error:
+            with contextlib.suppress(Exception):
+                desk.answer_all()
+                say(f"tasks and actors are only checked from now on, and not steered or recorded, after {error!r}.")
+
+    def _dispatch(self, desk: Desk) -> None:
+        session = self.run.connect(desk)
+        self.run.in_ray.callback(self.run.cluster.decoys.close)
+        self._keep_report()
+        dispatcher, heard_at, avoided = session.begin_calls(desk), 0.0, 0
+        self.run.on_close.enter_context(RaysLines(dispatcher).mending())
+        try:
+            while not self._may_end(dispatcher):
+                desk.wait_s = _BUSY_S if dispatcher.is_waited_for or self._closing_at else _NEWS_S
+                session.read()
+                self._has_read = True
+                dispatcher.poll()
+                self.refusal = dispatcher.refusal
+                if len(self.run.cluster.causes) > avoided:
+                    store.put(news.name("avoids"), avoided := len(self.run.cluster.causes))
+                if time.monotonic() - heard_at > _NEWS_S:
+                    heard_at = time.monotonic()
+                    self._hear()
+                    own_actors.poll()
+        finally:
+            desk.wait_s = 0
+            session.read()
+            dispatcher.close()
+
+    def _may_end(self, dispatcher: Dispatcher) -> bool:
+        if self._closing_at is None:
+            return False
+        waited = time.monotonic() - self._closing_at
+        if news.DETACHED not in {*self._heard, *context.told} or waited > _DETACHED_S:
+            return True
+        return self._has_read and waited > _LAST_NEWS_S and not dispatcher.holds_back_detached
+
+    def _keep_report(self) -> None:
+        import pyarrow.fs
+
+        name = f"tasks-{time.strftime('%Y-%m-%d_%H-%M-%S')}-{os.getpid()}"
+        folder = os.path.join(os.path.expanduser("~/ray_results"), name)
+        self.run.reporter.keep_in(pyarrow.fs.LocalFileSystem(), folder)
+        self.run.reporter.emit(
+            Said(
+                f"GPU tasks and actors run on {self.run.cluster.description(one_card())}. Their report: {folder}",
+                is_plan=True,
+            )
+        )
+
+    def raise_error(self) -> None:
+        """For the end of a script: if_unused="error" has no call to raise it in."""
+        if self._desk and self._closing_at is None:
+            time.sleep(_NEWS_S * (self.run.spec.if_unused == "error"))
+            if session := getattr(self.run, "session", None):
+                session.raise_error()
+
+    def close(self, error: BaseException | None = None) -> None:
+        if self._closing_at is not None or os.getpid() != self._pid:
+            return
+        self._closing_at = time.monotonic()
+        atexit.unregister(self.close)
+        self._woken.set()
+        self._thread.join(_JOIN_S)
+        context.job = context.open_desk = None
+        if ray.is_initialized():
+            self._hear()
+            if news.STARTED_CUDA in self._heard and "not-assigned" not in self._heard:
+                time.sleep(_LAST_NEWS_S)
+                self._hear()
+            store.put(news.name("closed"), True)
+        self.run.close(error)
+        if warning := self.run.reporter.raised_warning:
+            raise warning
+
+
+@functools.cache
+def _close_before_shutdown() -> None:
+    """The thread must be over by then, as any call of Ray's would start a new cluster."""
+    rays: Callable[..., None] = ray.shutdown
+
+    @functools.wraps(rays)
+    def shutdown(*args: Any, **kwargs: Any) -> None:
+        try:
+            if driver.tasks:
+                driver.tasks.close()
+        finally:
+            rays(*args, **kwargs)
+
+    install.replace_everywhere(rays, shutdown)

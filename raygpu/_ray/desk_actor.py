@@ -1,0 +1,117 @@
+"""The desk's own process. It is sent by value and holds only plain values, so that it needs no raygpu."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def desk_class() -> type:
+    import asyncio
+    import contextlib
+    import itertools
+    import time
+    from collections import defaultdict
+
+    import ray
+
+    tick_s, orphan_s, actors_a_tick = 0.02, 5.0, 16
+
+    class RayGpuDesk:
+        def __init__(self) -> None:
+            self.news: list[tuple[float, Any]] = []
+            self.has_news = asyncio.Event()
+            self.answers: dict[str, asyncio.Future[Any]] = defaultdict(asyncio.Future)
+            self.unanswered: set[str] = set()
+            self.arguments: dict[str, tuple[list[Any], bytes]] = {}
+            self.results: dict[str, Any] = {}
+            self.actors: dict[str, str] = {}
+            self.standing_answer: list[Any] = []
+            self.is_restarted = ray._private.state.actors(ray.get_runtime_context().get_actor_id())["NumRestarts"]
+            self.watching: Any = None
+
+        async def post(self, message: Any) -> None:
+            if not self.standing_answer:
+                self.news.append((time.time(), message))
+                self.has_news.set()
+
+        async def drain(self, wait_s: float) -> list[tuple[float, Any]]:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self.has_news.wait(), wait_s)
+            news, self.news = self.news, []
+            self.has_news.clear()
+            return news
+
+        async def ask(self, token: str, message: bytes | None, *earlier_ticket: object) -> Any:
+            if self.standing_answer:
+                return self.standing_answer[0]
+            answer = self.answers[token]
+            if message:
+                await self.post(message)
+            elif self.is_restarted:  # the news of this ticket's call may have been lost
+                await asyncio.wait([answer], timeout=orphan_s)
+                if token not in self.unanswered:
+                    await self.answer(token, None)
+            try:
+                return await answer
+            finally:
+                self.answers.pop(token, None)
+
+        async def answer(self, token: str, value: Any) -> None:
+            self.unanswered.discard(token)
+            if not self.answers[token].done():
+                self.answers[token].set_result(value)
+
+        async def answer_all(self, value: Any) -> None:
+            self.standing_answer = [value]
+            for token in list(self.answers):
+                await self.answer(token, value)
+
+        async def follow(
+            self, key: str, queued: bytes, arguments: list[Any], end: list[Any], has_ticket: bool, *earlier: object
+        ) -> None:
+            """`end` holds a task's result or an actor's id."""
+            self.watching = self.watching or asyncio.ensure_future(self.watch())
+            if has_ticket:
+                self.unanswered.add(key)
+            for each in end:
+                (self.actors if isinstance(each, str) else self.results)[key] = each
+            if arguments:
+                self.arguments[key] = arguments, queued
+            else:
+                await self.post(queued)
+
+        async def cancel(self, key: str) -> None:
+            if key in self.results:
+                ray.cancel(self.results[key])
+
+        async def gone(self, key: str) -> None:
+            for each in self.arguments, self.results, self.actors:
+                each.pop(key, None)
+            if key in self.unanswered:  # later tickets wait behind this one
+                await self.answer(key, None)
+            await self.post(key)
+
+        async def watch(self) -> None:
+            for tick in itertools.count():
+                start = time.monotonic()
+                with contextlib.suppress(Exception):
+                    await self.watch_objects()
+                    if self.actors and not tick % 10:
+                        await self.watch_actors()
+                await asyncio.sleep(max(tick_s, 10 * (time.monotonic() - start)))
+
+        async def watch_objects(self) -> None:
+            refs = list({*self.results.values(), *(ref for refs, _ in self.arguments.values() for ref in refs)})
+            ready = set(ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=False)[0]) if refs else set()
+            for key in [key for key, result in self.results.items() if result in ready]:
+                await self.gone(key)
+            for key in [key for key, (refs, _) in self.arguments.items() if ready.issuperset(refs)]:
+                await self.post(self.arguments.pop(key)[1])
+
+        async def watch_actors(self) -> None:
+            for key in list(self.actors)[:actors_a_tick]:
+                self.actors[key] = actor_id = self.actors.pop(key)
+                if ray._private.state.actors(actor_id).get("State") == "DEAD":
+                    await self.gone(key)
+
+    return RayGpuDesk

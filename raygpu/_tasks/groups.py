@@ -1,0 +1,82 @@
+"""The user's own placement groups, where the job has to stay off some cards."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import pickle
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray.util.placement_group import PlacementGroup, validate_placement_group
+
+from raygpu._core.capacity import Request
+from raygpu._core.events import FROM_WORKERS
+from raygpu._core.tasks.calls import Call, Gone, Queued
+from raygpu._ray import store
+from raygpu._ray.desk import Desk, opened
+from raygpu._ray.shipping import call_on
+from raygpu._tasks import news
+from raygpu._tasks.context import context
+from raygpu.errors import RayGpuError
+
+
+def make(rays: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    needs_steering = context.job and (context.job.is_limited or store.get(news.name("avoids")))
+    if not needs_steering or (desk := news.desk()) is None:
+        return rays(*args, **kwargs)
+    given = {name: value for name, value in inspect.signature(rays).bind(*args, **kwargs).arguments.items() if value}
+    if given.get("topology_strategy"):
+        news.unguarded("a placement group", "raygpu cannot steer one that has a topology_strategy")
+        return rays(*args, **kwargs)
+    validate_placement_group(**{name: value for name, value in given.items() if name != "name"})
+    bundles = [dict(each) for each in given.pop("bundles")]
+    request = Request(bundles, given.pop("strategy", "PACK"), given.pop("bundle_label_selector", ()), given)
+    name = given.get("name") or f"of {len(bundles)} bundle{'s' * (len(bundles) > 1)}"
+    return SteeredGroup(
+        desk, Call(uuid.uuid4().hex, "group", name, request, is_detached=given.get("lifetime") == "detached")
+    )
+
+
+def _group_in(answer: bytes | None) -> PlacementGroup:
+    if isinstance(group := opened(answer), PlacementGroup):
+        return group
+    raise group or ValueError("The placement group has been removed.")
+
+
+class SteeredGroup(PlacementGroup):
+    """Ray fixes a group's cards as it makes the group. So this stands in, and whatever needs its id waits for that."""
+
+    def __init__(self, desk: Desk, call: Call) -> None:
+        self._desk, self._key = desk, call.key
+        if call.is_detached:
+            news.tell(news.DETACHED)
+        self._answer = desk.actor.ask.remote(call.key, pickle.dumps(Queued(call)))
+        self._placed: PlacementGroup | None = None
+        self.bundle_cache = [{name: float(amount) for name, amount in each.items()} for each in call.request.bundles]
+
+    @property
+    def id(self) -> Any:  # type: ignore[override]
+        self._placed = self._placed or _group_in(ray.get(self._answer))
+        return self._placed.id
+
+    def ready(self) -> Any:
+        if self._placed:
+            return self._placed.ready()
+        return call_on(ray.get_runtime_context().get_node_id(), _group_in, self._answer)
+
+    def wait(self, timeout_seconds: float = 30) -> bool:
+        return bool(ray.wait([self._answer], timeout=timeout_seconds)[0]) and super().wait(timeout_seconds)
+
+    def withdraw(self) -> bool:
+        """Returns whether Ray has a group to remove."""
+        if self._placed is None:
+            self._desk.post(FROM_WORKERS, Gone(self._key))
+            with contextlib.suppress(ValueError, RayGpuError):
+                return bool(self.id)
+        return self._placed is not None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PlacementGroup, (self.id, self.bundle_cache)

@@ -1,0 +1,104 @@
+"""Leading a process's GPU tasks, actors and groups to the guard. Every worker imports this, so it imports little."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import ray
+
+from raygpu._ray import hooks, private
+from raygpu._tasks import news
+from raygpu._tasks.context import GuardedJob, context
+
+_OF_RAY = ("ray.actor", "ray.remote_function", "ray.util.tracing", "ray._private.auto_init_hook", "ray.dag", __name__)
+_LIBRARIES = {
+    "ray.train": "a Ray Train run",
+    "ray.tune": "a Tune sweep",
+    "ray.air": "a Tune sweep",
+    "ray.rllib": "an RLlib algorithm",
+    "ray.serve": "a Ray Serve deployment",
+}
+
+
+def install(job: GuardedJob) -> None:
+    context.job = job
+    patch()
+
+
+def in_worker(job: GuardedJob) -> None:
+    from raygpu._tasks import unreserved
+
+    private.forget_setup_hook()
+    install(job)
+    unreserved.confine_and_watch(job)
+
+
+def replace_everywhere(original: Any, patched: Any) -> None:
+    """Also where a module, or a notebook, has imported it by name."""
+    name = original.__name__
+    for module in list(sys.modules.values()):
+        if (names := getattr(module, "__dict__", {})).get(name) is original:
+            names[name] = patched
+
+
+@functools.cache
+def patch() -> None:
+    for hook, kind in (private.SUBMIT_TASK, "task"), (private.SUBMIT_ACTOR, "actor"):
+        owner, _, name = hook.rpartition(".")
+        setattr(hooks.find(owner), name, _submitting(hooks.find(hook), kind))
+    make, remove = ray.util.placement_group, ray.util.remove_placement_group
+
+    @functools.wraps(make)
+    def placement_group(bundles: Any, *args: Any, **kwargs: Any) -> Any:
+        has_gpu = isinstance(bundles, list) and any(isinstance(each, dict) and each.get("GPU") for each in bundles)
+        if has_gpu and _is_for_the_guard():
+            return import_module("raygpu._tasks.groups").make(make, bundles, *args, **kwargs)
+        return make(bundles, *args, **kwargs)
+
+    @functools.wraps(remove)
+    def remove_placement_group(placement_group: Any) -> None:
+        if getattr(placement_group, "withdraw", lambda: True)():
+            remove(placement_group)
+
+    replace_everywhere(make, placement_group)
+    replace_everywhere(remove, remove_placement_group)
+
+
+def _submitting(submit: Callable[..., Any], kind: str) -> Callable[..., Any]:
+    @functools.wraps(submit)
+    def _remote(self: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+        if options.get("num_gpus") and _is_for_the_guard():
+            guarded = getattr(import_module("raygpu._tasks.submit"), kind)
+            return guarded(submit, self, tuple(args or ()), dict(kwargs or {}), options)
+        return submit(self, args=args, kwargs=kwargs, **options)
+
+    return _remote
+
+
+def _is_for_the_guard() -> bool:
+    """Ray's libraries place and restart their own workers. raygpu's wrappers guard those."""
+    if context.job is None and not ray.is_initialized() and context.guards_next_job:
+        ray.init()  # as the call itself is about to
+    if context.job is None:
+        return False
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OF_RAY):
+        frame = frame.f_back
+    caller = f"{frame.f_globals.get('__name__')}."
+    if library := next((each for each in _LIBRARIES if caller.startswith(f"{each}.")), None):
+        if library == "ray.serve" or not _is_in_a_run():
+            news.unguarded(_LIBRARIES[library], "it was started in one of Ray's workers, or not through raygpu")
+        return False
+    return not caller.startswith("raygpu.")
+
+
+def _is_in_a_run() -> bool:
+    worker = getattr(sys.modules.get("raygpu._worker.context"), "context", None)
+    driver = getattr(sys.modules.get("raygpu._driver.context"), "driver", None)
+    return bool(
+        (worker and (worker.session or (worker.passed and not context.is_in_call))) or (driver and driver.open_runs)
+    )

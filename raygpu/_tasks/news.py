@@ -1,0 +1,56 @@
+"""How any process of a job reaches its driver, which until then only looks into Ray's store now and then."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import ray
+
+from raygpu._ray import store
+from raygpu._tasks.context import context
+from raygpu.errors import Finding
+
+if TYPE_CHECKING:
+    from raygpu._ray.desk import Desk
+
+WANTS_DESK, STARTED_CUDA, DETACHED = "wants-desk", "started-cuda", "detached"
+_DESK_WAIT_S = 30.0
+
+
+def name(what: str) -> str:
+    return f"{what}/{ray.get_runtime_context().get_job_id()}/"
+
+
+def tell(topic: str, content: Any = True) -> None:
+    """The driver heeds each topic once."""
+    if topic not in context.told:
+        context.told.add(topic)
+        store.put(name("news") + topic, content)
+
+
+def warn(finding: Finding) -> None:
+    tell(finding.code, asdict(finding))
+
+
+def unguarded(what: str, why: str) -> None:
+    tell(what, f"{what} is not guarded, as {why}. Its GPUs are neither checked nor kept to device_ids.")
+
+
+def desk() -> Desk | None:
+    """None once the driver has gone, as a detached actor may find."""
+    from raygpu._ray.desk import Desk
+
+    if context.open_desk:
+        opened: Desk = context.open_desk()
+        return opened
+    deadline = time.monotonic() + _DESK_WAIT_S * (WANTS_DESK not in context.told)
+    while True:
+        try:
+            return Desk(name("desk"), Desk(name("desk")).actor)
+        except ValueError:
+            tell(WANTS_DESK)
+        if time.monotonic() > deadline or store.get(name("closed")):
+            return None
+        time.sleep(0.05)

@@ -1,0 +1,155 @@
+"""`.remote()` for a task or actor that asks for a GPU: its twin is submitted, with a ticket and spare retries."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import pickle
+import sys
+import tempfile
+import threading
+import uuid
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
+
+import ray
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from raygpu._core.capacity import Request, with_accelerator
+from raygpu._core.tasks.calls import MOST_MOVES, Call, Queued
+from raygpu._devices.mask import MASK
+from raygpu._ray.mailbox import NODE_ID
+from raygpu._tasks import arrival, news, own_actors, twins
+
+Submit = Callable[..., Any]
+_WINDOW = 256
+_RAYS_RETRIES = 3
+_tickets: dict[tuple[str, Request], deque[Any]] = defaultdict(lambda: deque(maxlen=_WINDOW))
+_first_actor = threading.Lock()
+
+
+def task(submit: Submit, remote: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any]) -> Any:
+    name = remote._function.__name__
+    if remote._function.__module__.startswith("ray.data."):  # there the function is Ray's, and the name the stage's
+        name = options.get("name") or name
+    if _is_unguardable(f"task {name}", remote._is_cross_language, options):
+        return submit(remote, args=args, kwargs=kwargs, **options)
+    retries = options.get("max_retries")
+    retries = int(os.environ.get("RAY_TASK_MAX_RETRIES", _RAYS_RETRIES)) if retries is None else retries
+    changes: dict[str, Any] = {"max_retries": _with_moves(retries)}
+    if errors := options.get("retry_exceptions"):
+        changes["retry_exceptions"] = [arrival.Retryable]
+    order = arrival.Order(_call("task", name, retries, options), Exception if errors is True else tuple(errors or ()))
+    return _send(functools.partial(submit, twins.of_task(remote), **options | changes), order, args, kwargs)
+
+
+def actor(submit: Submit, remote: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any]) -> Any:
+    name = remote.__ray_metadata__.class_name
+    if _is_unguardable(f"actor {name}", remote.__ray_metadata__.is_cross_language, options):
+        return submit(remote, args=args, kwargs=kwargs, **options)
+    if options.get("get_if_exists"):  # Ray calls back here if the actor has to be made
+        return submit(remote, args=args, kwargs=kwargs, **options)
+    restarts = options.get("max_restarts") or 0
+    send = functools.partial(submit, twins.of_actor(remote), **options | {"max_restarts": _with_moves(restarts)})
+    with _without_rays_warning():
+        handle = _send(send, arrival.Order(call := _call("actor", name, restarts, options)), args, kwargs)
+    own_actors.add(call, handle._actor_id.hex())
+    return handle
+
+
+def _is_unguardable(label: str, is_cross_language: bool, options: Mapping[str, Any]) -> bool:
+    if is_cross_language:
+        news.unguarded(label, "it is not written in Python")
+    elif has_mask := MASK in ((options.get("runtime_env") or {}).get("env_vars") or {}):
+        news.unguarded(label, f"its runtime_env sets {MASK}")
+    return is_cross_language or has_mask
+
+
+def _with_moves(count: int) -> int:
+    return count if count < 0 else min(count + MOST_MOVES, 2**31 - 1)
+
+
+def _call(kind: Literal["task", "actor"], name: str, retries: int, options: Mapping[str, Any]) -> Call:
+    cpus = 1 if options.get("num_cpus") is None else options["num_cpus"]
+    amounts = {
+        "GPU": options["num_gpus"],
+        "CPU": cpus,
+        "memory": options.get("memory"),
+        **(options.get("resources") or {}),
+    }
+    bundle = {name: amount for name, amount in amounts.items() if amount}
+    strategy, selector = options.get("scheduling_strategy"), dict(options.get("label_selector") or {})
+    if isinstance(strategy, NodeAffinitySchedulingStrategy) and not strategy.soft:
+        selector[NODE_ID] = strategy.node_id
+    if options.get("accelerator_type"):
+        bundle = with_accelerator(bundle, options["accelerator_type"])
+    request = Request([bundle], selectors=[selector] if selector and not options.get("fallback_strategy") else ())
+    return Call(
+        uuid.uuid4().hex, kind, name, request, retries, _is_in_group(options), options.get("lifetime") == "detached"
+    )
+
+
+def _is_in_group(options: Mapping[str, Any]) -> bool:
+    strategy, group = options.get("scheduling_strategy"), options.get("placement_group", "default")
+    if isinstance(strategy, PlacementGroupSchedulingStrategy):
+        group = strategy.placement_group
+    elif strategy is not None:
+        return False
+    elif isinstance(group, str):
+        context, captures = ray.get_runtime_context(), options.get("placement_group_capture_child_tasks")
+        captures = context.should_capture_child_tasks_in_placement_group if captures is None else captures
+        return bool(captures and context.get_placement_group_id())
+    return isinstance(group, PlacementGroup) and not group.is_empty
+
+
+def _send(send: Submit, order: arrival.Order, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    call, desk = order.call, news.desk()
+    if desk is None:
+        return send(args=(order, None, *args), kwargs=kwargs)
+    if call.is_detached:
+        news.tell(news.DETACHED)
+    # The desk hears only of the first calls that wait. Ray keeps each later one until an earlier ticket is answered.
+    tickets = _tickets[news.name("desk"), call.request]
+    earlier = [tickets[0]] if len(tickets) == _WINDOW and not call.is_in_group else []
+    ticket = None if call.is_in_group else desk.actor.ask.remote(call.key, None, *earlier)
+    try:
+        result = send(args=(order, ticket, *args), kwargs=kwargs)
+    except BaseException:
+        desk.answer(call.key)
+        raise
+    tickets += [ticket] * (ticket is not None)
+    arguments = [each for each in (*args, *kwargs.values()) if isinstance(each, ray.ObjectRef)]
+    desk.actor.follow.remote(call.key, pickle.dumps(Queued(call)), arguments, _end_of(result), bool(ticket), *earlier)
+    return result
+
+
+def _end_of(result: Any) -> list[Any]:
+    """What shows that a call is over: an object, or an actor's id."""
+    if isinstance(result, ray.actor.ActorHandle):
+        return [result._actor_id.hex()]
+    if isinstance(result, ray.ObjectRefGenerator):
+        return [result.completed()]
+    return result[:1] if isinstance(result, list) else [result] * (result is not None)
+
+
+@contextlib.contextmanager
+def _without_rays_warning() -> Iterator[None]:
+    """Once in a process, Ray's C++ warns of an actor that has both restarts and a future among its arguments.
+
+    Here both are raygpu's. Whatever else is written meanwhile is passed on.
+    """
+    if not _first_actor.acquire(blocking=False):
+        yield
+        return
+    with tempfile.TemporaryFile() as kept, open(os.dup(2), "wb") as stderr:
+        sys.stderr.flush()
+        os.dup2(kept.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+            kept.seek(0)
+            stderr.writelines(line for line in kept if b"has constructor arguments in the object store" not in line)

@@ -1,0 +1,82 @@
+"""A function's or actor class's twin: the same to Ray, with the check before the user's code.
+
+A twin takes two arguments before the user's own: the call, and its ticket.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import ray
+
+from raygpu._ray import hooks, private
+from raygpu._ray.shipping import named_like, shipped
+from raygpu._tasks import arrival
+from raygpu._worker.usage import GPU_LIBRARIES
+
+_twins: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_HIDDEN = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in ("_raygpu_call", "_raygpu_ticket")]
+
+
+def of_task(remote: Any) -> Any:
+    if remote not in _twins:
+        hooks.require_attributes(remote, private.TASK_FIELDS)
+        function = remote._function
+        guard = functools.partial(shipped(arrival.Task), _uses_torch([function]))
+
+        def task(call: Any, ticket: object, /, *args: Any, **kwargs: Any) -> Any:
+            with guard(call):
+                return function(*args, **kwargs)
+
+        def generator(call: Any, ticket: object, /, *args: Any, **kwargs: Any) -> Any:
+            with guard(call):
+                yield from function(*args, **kwargs)
+
+        twin: Any = functools.wraps(function)(generator if inspect.isgeneratorfunction(function) else task)
+        twin.__signature__ = inspect.Signature([*_HIDDEN, *inspect.signature(function).parameters.values()])
+        _twins[remote] = ray.remote(**{**remote._default_options, "max_calls": remote._max_calls or 0})(twin)
+    return _twins[remote]
+
+
+def of_actor(remote: Any) -> Any:
+    if remote not in _twins:
+        hooks.require_attributes(remote, private.ACTOR_FIELDS)
+        base = remote.__ray_actor_class__
+        methods = [each for owner in base.__mro__[:-1] for each in vars(owner).values()]
+        guard = functools.partial(shipped(arrival.actor), _uses_torch(methods))
+
+        class Twin(base):  # type: ignore[misc,valid-type]
+            def __init__(self, call: Any, ticket: object, /, *args: Any, **kwargs: Any) -> None:
+                with guard(call):
+                    super().__init__(*args, **kwargs)
+
+        own = inspect.signature(inspect.unwrap(base.__init__)) if inspect.isfunction(base.__init__) else None
+        rest = list(own.parameters.values())[1:] if own else []
+        first = inspect.Parameter("_raygpu_self", inspect.Parameter.POSITIONAL_ONLY)
+        vars(Twin.__init__)["__signature__"] = inspect.Signature([first, *_HIDDEN, *rest])
+        Twin.__module__ = base.__module__
+        _twins[remote] = ray.remote(**{"num_gpus": 0, **remote._default_options})(named_like(base, Twin))
+    return _twins[remote]
+
+
+def _uses_torch(functions: Iterable[Callable[..., Any]]) -> bool:
+    """Whether the code plainly computes with torch. Only then is a torch with no CUDA an error."""
+    packages = set()
+    for function in filter(inspect.isfunction, map(inspect.unwrap, functions)):
+        for name in _names(function.__code__):
+            value = function.__globals__.get(name)
+            home = value.__name__ if inspect.ismodule(value) else type(value).__module__ if value is not None else name
+            packages.add(home.partition(".")[0])
+    return "torch" in packages and packages.isdisjoint(GPU_LIBRARIES)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names(inner)

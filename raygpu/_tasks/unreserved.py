@@ -1,0 +1,107 @@
+"""Workers that reserved no GPU. Since Ray 2.56 they see every card of their node."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import sys
+import threading
+import time
+from typing import Any
+
+import ray
+import wrapt
+
+from raygpu._devices import libcuda
+from raygpu._devices.mask import MASK
+from raygpu._ray import store
+from raygpu._tasks import news
+from raygpu._tasks.context import GuardedJob
+from raygpu._worker import torch_private
+from raygpu.errors import Finding
+
+_SLOW_S, _FAST_S, _FAST_FOR_S = 1.0, 0.02, 5.0
+
+
+def confine_and_watch(job: GuardedJob) -> None:
+    """Ray puts a GPU task's own mask in place of this one, and this one back afterwards."""
+    if job.is_limited and "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES" not in os.environ:
+        key = news.name("mask") + ray.get_runtime_context().get_node_id()
+        for mask in store.first(key) or store.first(key, _allowed_mask()) or ():
+            os.environ[MASK] = mask
+    watch = _Watch()
+    wrapt.register_post_import_hook(watch.hear_torch_start, "torch")
+    threading.Thread(target=watch.run, name="raygpu-unreserved", daemon=True).start()
+
+
+def _allowed_mask() -> list[str] | None:
+    """Empty if every card is allowed."""
+    from raygpu._devices.idle import why_busy
+    from raygpu._ray import job
+    from raygpu._worker import assignment, numbering
+
+    if (chosen := job.of_job()) == job.Selection():
+        return None
+    machine = numbering.this_node(10)
+    uuids = numbering.uuids_of_ray_ids(machine)
+    is_allowed, cards = assignment.allow_list(chosen.limits), numbering.cards_of(machine, list(uuids), uuids)
+    ids = [
+        ray_id
+        for ray_id, card in zip(uuids, cards, strict=True)
+        if is_allowed(card) and not (chosen.device_ids == "idle" and why_busy(card) and not job.was_idle(card))
+    ]
+    return [",".join(ids)] if uuids else None
+
+
+class _Watch:
+    def __init__(self) -> None:
+        self._woken, self._pid, self._fast_until = threading.Event(), os.getpid(), 0.0
+        self._is_over = False
+
+    def hear_torch_start(self, torch: Any) -> None:
+        with contextlib.suppress(Exception):
+            torch_private.when_cuda_starts(self._torch_started)
+
+    def _torch_started(self) -> None:
+        """A task may be over within moments, and its script with it. So the driver is told to wait for the news."""
+        with contextlib.suppress(Exception):  # torch would pass it on to the user
+            if os.getpid() == self._pid and not self._has_reserved():
+                news.tell(news.STARTED_CUDA)
+                self._fast_until = time.monotonic() + _FAST_FOR_S
+                self._woken.set()
+
+    def _has_reserved(self) -> bool:
+        """A process that has once held a card keeps its context there."""
+        worker = getattr(sys.modules.get("raygpu._worker.context"), "context", None)
+        self._is_over |= bool((worker and (worker.verdicts or worker.passed)) or ray.get_gpu_ids())
+        return self._is_over
+
+    def run(self) -> None:
+        while not self._is_over:
+            self._woken.wait(_FAST_S if time.monotonic() < self._fast_until else _SLOW_S)
+            self._woken.clear()
+            with contextlib.suppress(Exception):
+                if libcuda.is_loaded() and not self._has_reserved() and _computes():
+                    self._is_over = True
+                    news.warn(_finding())
+
+
+def _computes() -> bool:
+    """Asking torch for a card's name starts CUDA too. Of other libraries, only their context can be seen."""
+    from raygpu._worker import driver_api, probe
+
+    if probe.is_started():
+        ordinals = range(sys.modules["torch"].cuda.device_count())
+        return any(probe.allocator(each, "allocation").get("allocated") for each in ordinals)
+    return any(map(driver_api.has_context, range(len(libcuda.initialised_uuids() or ()))))
+
+
+def _finding() -> Finding:
+    return Finding(
+        "not-assigned",
+        "a task or actor that reserved no GPU computes on one. Ray may give that card to other work.",
+        "ask for it with num_gpus=1, or a share such as 0.25, in @ray.remote, .options() or Ray Data's map_batches.",
+        socket.gethostname(),
+        worker=f"pid {os.getpid()}",
+    )

@@ -1,0 +1,139 @@
+"""The check's CUDA calls through the driver's own API, for work that does not use torch.
+
+It uses ctypes, as NVIDIA's cuda-bindings is compiled, and so cannot be sent to workers, and is tied to one major
+version of the driver.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import uuid
+from collections.abc import Iterator
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+
+from raygpu._devices import libcuda
+
+ELEMENTS = 256
+# The driver compiles PTX for any newer card.
+PTX = b"""
+.version 6.0
+.target sm_52
+.address_size 64
+.visible .entry raygpu_check(.param .u64 numbers)
+{
+    .reg .b32 %r<4>;
+    .reg .b64 %rd<5>;
+    ld.param.u64 %rd1, [numbers];
+    cvta.to.global.u64 %rd2, %rd1;
+    mov.u32 %r1, %tid.x;
+    mul.wide.u32 %rd3, %r1, 4;
+    add.s64 %rd4, %rd2, %rd3;
+    ld.global.u32 %r2, [%rd4];
+    mad.lo.s32 %r3, %r2, 3, 1;
+    st.global.u32 [%rd4], %r3;
+    ret;
+}
+"""
+_CANNOT_COMPILE = (209, 218, 221, 222, 223)  # the card is too old, or the driver's compiler is missing or turned off
+
+
+class DriverError(RuntimeError):
+    def __init__(self, text: str, code: int = 0) -> None:
+        super().__init__(text)
+        self.code = code
+
+
+def is_available() -> bool:
+    """False with ROCm, and with no driver."""
+    return hasattr(libcuda.load(), "cuLaunchKernel")
+
+
+def _call(name: str, *arguments: object) -> None:
+    if (driver := libcuda.load()) is None:
+        raise DriverError("Found no NVIDIA driver on your system.")
+    if code := getattr(driver, name)(*arguments):
+        text = c_char_p()
+        driver.cuGetErrorString(code, byref(text))
+        raise DriverError(f"CUDA Error {code}: {(text.value or b'unknown error').decode()}", code)
+
+
+def start() -> list[str]:
+    """Returns the UUIDs of the cards in sight, by ordinal."""
+    count, raw, found = c_int(), ctypes.create_string_buffer(16), []
+    _call("cuInit", 0)
+    _call("cuDeviceGetCount", byref(count))
+    for ordinal in range(count.value):
+        _call("cuDeviceGetUuid", raw, _device(ordinal))
+        found.append(f"GPU-{uuid.UUID(bytes=raw.raw)}")
+    return found
+
+
+def _device(ordinal: int) -> c_int:
+    _call("cuDeviceGet", byref(device := c_int()), ordinal)
+    return device
+
+
+def has_context(ordinal: int) -> bool:
+    """Whichever library has made it. This starts nothing."""
+    with contextlib.suppress(DriverError, AttributeError):
+        _call("cuDevicePrimaryCtxGetState", _device(ordinal), byref(c_int()), byref(active := c_int()))
+        return bool(active.value)
+    return False
+
+
+@functools.cache
+def make_context(ordinal: int) -> c_void_p:
+    """The primary one, which CuPy, JAX, TensorFlow, XGBoost and torch all go on to use."""
+    _call("cuDevicePrimaryCtxRetain", byref(context := c_void_p()), _device(ordinal))
+    return context
+
+
+@contextlib.contextmanager
+def _on(ordinal: int) -> Iterator[None]:
+    _call("cuCtxPushCurrent_v2", make_context(ordinal))
+    try:
+        yield
+    finally:
+        _tidy("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+def _tidy(name: str, *arguments: object) -> None:
+    """In a broken context every call fails, and only the first error is the cause."""
+    with contextlib.suppress(DriverError):
+        _call(name, *arguments)
+
+
+def memory(ordinal: int) -> tuple[int, int]:
+    """The free and the total bytes."""
+    with _on(ordinal):
+        _call("cuMemGetInfo_v2", byref(free := c_size_t()), byref(total := c_size_t()))
+    return free.value, total.value
+
+
+def compute(ordinal: int) -> list[int]:
+    """n * 3 + 1 for each n, from the card. Where no kernel can be compiled, the card only has to keep the numbers."""
+    numbers, address = (c_int * ELEMENTS)(*range(ELEMENTS)), c_uint64()
+    size = c_size_t(ctypes.sizeof(numbers))
+    with _on(ordinal), contextlib.ExitStack() as held:
+        _call("cuMemAlloc_v2", byref(address), size)
+        held.callback(_tidy, "cuMemFree_v2", address)
+        _call("cuMemcpyHtoD_v2", address, numbers, size)
+        if kernel := _kernel(ordinal):
+            parameters = (c_void_p * 1)(ctypes.addressof(address))
+            _call("cuLaunchKernel", kernel, 1, 1, 1, ELEMENTS, 1, 1, 0, None, parameters, None)
+        _call("cuMemcpyDtoH_v2", result := (c_int * ELEMENTS)(), address, size)  # it waits, and surfaces late errors
+    return list(result) if kernel else [each * 3 + 1 for each in result]
+
+
+@functools.cache
+def _kernel(ordinal: int) -> c_void_p | None:
+    try:
+        _call("cuModuleLoadData", byref(module := c_void_p()), PTX)
+    except DriverError as error:
+        if error.code in _CANNOT_COMPILE:
+            return None
+        raise
+    _call("cuModuleGetFunction", byref(kernel := c_void_p()), module, b"raygpu_check")
+    return kernel

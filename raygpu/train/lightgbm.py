@@ -1,0 +1,15 @@
+"""`ray.train.lightgbm`, with a guarded `LightGBMTrainer` that also takes `resources`."""
+
+from typing import TYPE_CHECKING
+
+import ray.train.lightgbm
+
+from raygpu._mirror import mirror
+from raygpu.train._boosting import guarded
+
+LightGBMTrainer = guarded(ray.train.lightgbm.LightGBMTrainer, "lightgbm")
+
+if TYPE_CHECKING:  # last, as a type checker keeps the first meaning of a name
+    from ray.train.lightgbm import *  # noqa: F403
+
+mirror(__name__)
