@@ -9,7 +9,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from benchmarks import commands, faults, mid_run, packing, runs, scale  # noqa: F401  (they register their cases)
+from benchmarks import commands, faults, mid_run, packing, runs, scale, tasks  # noqa: F401  (they register their cases)
 from benchmarks.bench import CASES, Bench, real_cards
 
 

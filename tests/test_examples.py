@@ -55,3 +55,14 @@ def test_every_policy_of_the_custom_algorithm_is_on_the_card(sim, cluster, pytho
     output = python(ROOT / "examples/rllib_policies_tune.py", 1).stdout
     assert output.count("Policies on: {'cautious': 'cuda:0', 'bold': 'cuda:0'}") == 2
     assert sim.cards() == {1}
+
+
+def test_data_train_and_tasks_of_one_unchanged_script_keep_to_the_named_cards(sim, cluster, python):
+    done = python("-m", "raygpu", "run", "--device-ids", "2,3", ROOT / "examples/plain_pipeline.py")
+    assert figures("Accuracy", done.stdout)[0] > 90
+    assert sim.cards() == {2, 3}
+    assert len({each["pid"] for each in sim.events("compute")}) == 6
+    assert "RayGpuWarning" not in done.stderr and "not guarded" not in done.stdout + done.stderr
+    folder = re.search(r"Their report: (\S+)", done.stderr)[1]
+    table = python("-m", "raygpu", "report", folder).stdout
+    assert "4 tasks and 1 actor ran on GPU 2, 3" in table and "MapBatches(Embed)" in table

@@ -1,4 +1,4 @@
-"""Plain tasks, actors, groups and Ray Data through real Ray. `test_dispatch.py` has the decisions, with no Ray."""
+"""Plain tasks, actors, and groups through real Ray. `test_dispatch.py` has the decisions, with no Ray."""
 
 import asyncio
 import os
@@ -7,7 +7,6 @@ import warnings
 
 import pytest
 import ray
-import ray.data
 import torch
 from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -91,11 +90,11 @@ def test_work_that_has_not_begun_moves_off_a_card_that_computes_wrongly(sim, clu
     sim.change(0, kernel="wrong_result")
     raygpu.init(device_ids=[0, 1], guard_tasks=True)
 
-    def logged():
-        note("log", "ran")
+    def logged(log):
+        note(log, "ran")
         return total()
 
-    assert ray.get([gpu_task(logged, max_retries=0).remote() for _ in range(4)]) == [10] * 4
+    assert ray.get([gpu_task(logged, max_retries=0).remote(os.path.abspath("log")) for _ in range(4)]) == [10] * 4
     assert notes("log") == ["ran"] * 4
     assert sim.cards() == {0, 1}
     ray.shutdown()

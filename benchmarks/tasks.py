@@ -1,0 +1,101 @@
+"""Plain tasks, actors and Ray Data under `guard_tasks`. Each is timed from joining the cluster to leaving it."""
+
+import time
+
+from benchmarks.bench import OURS, case, real_cards
+
+
+def timed(bench, variant, cards, work, pinned=False):
+    import ray
+
+    import raygpu
+
+    bench.connect(cards)
+    ray.shutdown()
+    options = {"device_ids": [card.index for card in real_cards()[2:4]]} if pinned else {}
+    start = time.perf_counter()
+    if variant == OURS:
+        raygpu.init(address=bench.cluster.address, guard_tasks=True, **options)
+    else:
+        ray.init(bench.cluster.address)
+    figures = work(ray) or {}
+    ray.shutdown()
+    return {"wall time, s": time.perf_counter() - start, **figures}
+
+
+def compute(seconds):
+    import torch
+
+    numbers = torch.ones(1024, device="cuda")
+    torch.cuda._sleep(int(seconds * 1e9))
+    return float(numbers.sum())
+
+
+@case(rounds=7, cards=1)
+def cpu_tasks(bench, variant):
+    """10,000 tasks that do nothing, and ask for no GPU"""
+
+    def work(ray):
+        task = ray.remote(lambda: None)
+        ray.get([task.remote() for _ in range(10_000)])
+
+    return timed(bench, variant, 1, work)
+
+
+@case(rounds=3, cards=2)
+def gpu_actors(bench, variant):
+    """Two actors on two cards, each called 200 times for 50 ms of GPU work"""
+
+    class Model:
+        def step(self):
+            return compute(0.05)
+
+    def work(ray):
+        actors = [ray.remote(num_gpus=1)(Model).remote() for _ in range(2)]
+        ray.get([each.step.remote() for each in actors for _ in range(200)])
+
+    return timed(bench, variant, 2, work)
+
+
+@case(rounds=3, cards=2)
+def data_stage(bench, variant):
+    """A Ray Data stage of 100 batches with 200 ms of GPU work each, in a pool of two actors"""
+
+    class Stage:
+        def __call__(self, batch):
+            compute(0.2)
+            return batch
+
+    def work(ray):
+        import ray.data
+
+        rows = ray.data.range(1000, override_num_blocks=20)
+        rows.map_batches(Stage, num_gpus=1, batch_size=10, compute=ray.data.ActorPoolStrategy(size=2)).materialize()
+
+    return timed(bench, variant, 2, work)
+
+
+@case(rounds=3, cards=4)
+def pinned_tasks(bench, variant):
+    """12 tasks of 1 s, each in a new process: pinned to two cards of a cluster's four, or plain on a cluster of two"""
+
+    def work(ray):
+        task = ray.remote(num_gpus=1)(compute)
+        ray.get([task.remote(1) for _ in range(12)])
+
+    return timed(bench, variant, 4 if variant == OURS else 2, work, pinned=True)
+
+
+@case(variants=("plain Ray", "raygpu", "raygpu, pinned"), rounds=2, cards=4)
+def short_tasks(bench, variant):
+    """500 empty GPU tasks in processes that Ray reuses, on two cards"""
+
+    def work(ray):
+        task = ray.remote(num_gpus=1, max_calls=0)(compute)
+        ray.get([task.remote(0.5) for _ in range(4)])
+        start = time.perf_counter()
+        ray.get([task.remote(0) for _ in range(500)])
+        return {"a task, ms": (time.perf_counter() - start) * 2}
+
+    pinned = variant.endswith("pinned")
+    return timed(bench, OURS if pinned else variant, 4 if pinned else 2, work, pinned)
