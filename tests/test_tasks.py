@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 import warnings
+from dataclasses import dataclass
 
 import pytest
 import ray
@@ -26,6 +27,7 @@ def gpu_task(function, **options):
     return ray.remote(**{"num_gpus": 1, **options})(function)
 
 
+@dataclass
 class Model:
     def __init__(self, log=None):
         self.total = total()
@@ -33,6 +35,7 @@ class Model:
             note(log, "made")
 
     def ask(self):
+        self.__init__()
         return self.total, ray.get_gpu_ids()
 
     def crash(self):
@@ -101,8 +104,11 @@ def test_work_that_has_not_begun_moves_off_a_card_that_computes_wrongly(sim, clu
 
     raygpu.init(device_ids=[0, 1], guard_tasks=True)
     model = ray.remote(num_gpus=1)(Model).remote(os.path.abspath("actor"))
+    asked = []
+    until(lambda: asked.append(model.__ray_ready__.remote()) or notes("actor"))  # also while it moves
     assert ray.get(model.ask.remote()) == (10, [1])
     assert notes("actor") == ["made"]
+    assert len(set(ray.get(asked))) == 1
     assert (attempts()[0].cards[0].device, attempts()[0].started) == (0, False)
     assert "died" not in capfd.readouterr().err
 
@@ -132,7 +138,10 @@ def test_retries_cancellation_names_and_lifetimes_are_rays(sim, cluster):
         gpu_task(failing).remote()
 
     remote = ray.remote(num_gpus=1)(Model)
-    named, mortal = remote.options(name="named", max_restarts=1).remote(), remote.remote(os.path.abspath("mortal"))
+    named, mortal = (
+        remote.options(name="named", max_restarts=1, get_if_exists=True).remote(),
+        remote.remote(os.path.abspath("mortal")),
+    )
     assert ray.get(remote.options(name="named", get_if_exists=True).remote().ask.remote())[0] == 10
     ray.get(mortal.ask.remote())
     queued, follower = gpu_task(failing).remote(os.path.abspath("cancelled"), KeyError), gpu_task(total).remote()

@@ -114,6 +114,9 @@ class Cluster(Protocol):
     def fits_in_ray(self, request: Request) -> bool:
         """On any card, whether the run may use it or not."""
 
+    def is_queued_in_ray(self, request: Request) -> bool:
+        """Whether some task or actor waits there for as much of a GPU."""
+
     def own_process(self, node_id: str, pid: int) -> None:
         """Ray keeps a task's process for later work. Its context does not make a card a stranger's."""
 

@@ -28,6 +28,7 @@ from raygpu._placement import allow_list
 from raygpu._placement.idle import idle_text
 from raygpu._ray import hooks, job, private
 from raygpu._ray.job import Selection
+from raygpu._tasks.context import context as task_context
 from raygpu._worker import diagnosis, numbering
 from raygpu.errors import error_for, fault, listed
 from raygpu.spec import GpuSpec, Resources
@@ -64,14 +65,15 @@ def start(
 ) -> Any:
     """`timeout_s` is a run's check_timeout_s, and `wait_s` limits the wait for an idle card."""
     hooks.require(private.HOOKS)
-    begin = functools.partial(_start, chosen, timeout_s, wait_s)
-    if (spec := guarding.spec_for(guard_tasks, wait_s)) is None:
-        return begin(arguments)
-    is_pinned = chosen != Selection() or any(name.endswith("device_ids") for name in driver.flags.values)
-    return guarding.init_and_guard(spec, is_pinned or job.is_inherited(), arguments, begin)
+    spec = guarding.spec_for(guard_tasks, wait_s)
+    with task_context.starting:
+        context = _start(chosen, arguments, timeout_s, wait_s)
+        if spec:
+            guarding.guard_job(spec)
+    return context
 
 
-def _start(chosen: Selection, timeout_s: float | None, wait_s: float | None, arguments: dict[str, Any]) -> Any:
+def _start(chosen: Selection, arguments: dict[str, Any], timeout_s: float | None, wait_s: float | None) -> Any:
     ray_init = getattr(ray.init, "raygpu_original", ray.init)  # under `raygpu run`, ray.init leads here
     from_flags = GpuSpec(**driver.flags.values)
     chosen = _overridden(chosen, from_flags, arguments)

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import functools
 import os
+import pickle
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ from raygpu._driver.settings import Settings
 from raygpu._log import say
 from raygpu._ray import store
 from raygpu._ray.desk import Desk
+from raygpu._ray.shipping import store_package
 from raygpu._tasks import install, news, own_actors
 from raygpu._tasks.context import GuardedJob, context
 from raygpu.errors import Finding, RayGpuError
@@ -45,10 +47,12 @@ class TaskRun:
         self._desk: Desk | None = None
         self._opening, self._woken = threading.Lock(), threading.Event()
         self._heard: set[str] = set()
+        self._stored: dict[str, bytes] = {}
         self._closing_at: float | None = None
         self._pid, self._has_read = os.getpid(), False
         context.open_desk, context.told, context.actors = self._open_desk, set(), {}
-        install.install(job)
+        context.tickets, context.steers = {}, (False, 0)
+        install.install(replace(job, fetch=store_package()))
         _close_before_shutdown()
         atexit.register(self.close)
         self._thread = threading.Thread(target=self._serve, name="raygpu-tasks", daemon=True)
@@ -99,25 +103,34 @@ class TaskRun:
         session = self.run.connect(desk)
         self.run.in_ray.callback(self.run.cluster.decoys.close)
         self._keep_report()
-        dispatcher, heard_at, avoided = session.begin_calls(desk), 0.0, 0
+        dispatcher, tended_at = session.begin_calls(desk), 0.0
         self.run.on_close.enter_context(RaysLines(dispatcher).mending())
-        try:
+        with contextlib.closing(dispatcher):
             while not self._may_end(dispatcher):
                 desk.wait_s = _BUSY_S if dispatcher.is_waited_for or self._closing_at else _NEWS_S
                 session.read()
                 self._has_read = True
                 dispatcher.poll()
                 self.refusal = dispatcher.refusal
-                if len(self.run.cluster.causes) > avoided:
-                    store.put(news.name("avoids"), avoided := len(self.run.cluster.causes))
-                if time.monotonic() - heard_at > _NEWS_S:
-                    heard_at = time.monotonic()
-                    self._hear()
-                    own_actors.poll()
-        finally:
+                if time.monotonic() - tended_at > _NEWS_S:
+                    tended_at = time.monotonic()
+                    with contextlib.suppress(Exception):
+                        self._tend(dispatcher)
             desk.wait_s = 0
             session.read()
-            dispatcher.close()
+
+    def _tend(self, dispatcher: Dispatcher) -> None:
+        """What goes through Ray's store."""
+        self._hear()
+        own_actors.poll()
+        cluster = self.run.cluster
+        facts = {
+            "steers": b"true" * bool(dispatcher.has_steered or cluster.causes),
+            "limits": pickle.dumps(cluster.limits),
+        }
+        for name, fact in facts.items() - self._stored.items():
+            store.put_bytes(news.name(name), fact)
+        self._stored = facts
 
     def _may_end(self, dispatcher: Dispatcher) -> bool:
         if self._closing_at is None:

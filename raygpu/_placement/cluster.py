@@ -29,6 +29,7 @@ from raygpu._placement.idle import claim_idle, give_up_claims, would_fit_if_idle
 from raygpu._placement.placer import Placer
 from raygpu._placement.pool import Pool
 from raygpu._placement.watch import Watch
+from raygpu._ray import private
 from raygpu._ray.shipping import call_in
 from raygpu._worker import check as worker
 from raygpu._worker import diagnosis
@@ -78,6 +79,9 @@ class Cluster:
 
     def fits_in_ray(self, request: Request) -> bool:
         return not capacity.misfit(request, self.pool.all_nodes())
+
+    def is_queued_in_ray(self, request: Request) -> bool:
+        return capacity.units(request.gpus) in map(capacity.units, private.gpu_demand())
 
     def own_process(self, node_id: str, pid: int) -> None:
         if pid not in (pids := self.pool.own_pids.setdefault(node_id, deque(maxlen=_MOST_PIDS))):
@@ -203,6 +207,8 @@ class Cluster:
         if (key := (request, len(self.causes))) in self._admitted:
             return
         self._claim_or_wait(request, copies, wait=wait)
+        if not wait:  # such a run lasts as long as its job, and nodes may have joined
+            self.pool.refresh()
         problem = capacity.misfit(request, self.pool.nodes(request))
         if problem and not (self._lacks_idle_cards(request) or self.pool.can_grow()):
             raise self._refusal(request, Finding("insufficient-resources", problem.found, problem.fix))

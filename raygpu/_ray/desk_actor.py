@@ -14,7 +14,7 @@ def desk_class() -> type:
 
     import ray
 
-    tick_s, orphan_s, actors_a_tick = 0.02, 5.0, 16
+    tick_s, orphan_s, objects_a_tick, actors_a_tick = 0.02, 5.0, 1000, 16
 
     class RayGpuDesk:
         def __init__(self) -> None:
@@ -67,7 +67,13 @@ def desk_class() -> type:
                 await self.answer(token, value)
 
         async def follow(
-            self, key: str, queued: bytes, arguments: list[Any], end: list[Any], has_ticket: bool, *earlier: object
+            self,
+            key: str,
+            queued: bytes | None,
+            arguments: list[Any],
+            end: list[Any],
+            has_ticket: bool,
+            *earlier: object,
         ) -> None:
             """`end` holds a task's result or an actor's id."""
             self.watching = self.watching or asyncio.ensure_future(self.watch())
@@ -75,9 +81,9 @@ def desk_class() -> type:
                 self.unanswered.add(key)
             for each in end:
                 (self.actors if isinstance(each, str) else self.results)[key] = each
-            if arguments:
+            if queued and arguments:
                 self.arguments[key] = arguments, queued
-            else:
+            elif queued:
                 await self.post(queued)
 
         async def cancel(self, key: str) -> None:
@@ -100,17 +106,28 @@ def desk_class() -> type:
                         await self.watch_actors()
                 await asyncio.sleep(max(tick_s, 10 * (time.monotonic() - start)))
 
+        def next_of(self, watched: dict[str, Any], count: int) -> dict[str, Any]:
+            """Each gets its turn, however many there are."""
+            batch = {key: watched.pop(key) for key in list(itertools.islice(watched, count))}
+            watched.update(batch)
+            return batch
+
         async def watch_objects(self) -> None:
-            refs = list({*self.results.values(), *(ref for refs, _ in self.arguments.values() for ref in refs)})
+            results, arguments = (
+                self.next_of(self.results, objects_a_tick),
+                self.next_of(self.arguments, objects_a_tick),
+            )
+            refs = list({*results.values(), *(ref for refs, _ in arguments.values() for ref in refs)})
             ready = set(ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=False)[0]) if refs else set()
-            for key in [key for key, result in self.results.items() if result in ready]:
+            for key, (refs, queued) in arguments.items():
+                if ready.issuperset(refs):
+                    del self.arguments[key]
+                    await self.post(queued)
+            for key in (key for key, result in results.items() if result in ready):
                 await self.gone(key)
-            for key in [key for key, (refs, _) in self.arguments.items() if ready.issuperset(refs)]:
-                await self.post(self.arguments.pop(key)[1])
 
         async def watch_actors(self) -> None:
-            for key in list(self.actors)[:actors_a_tick]:
-                self.actors[key] = actor_id = self.actors.pop(key)
+            for key, actor_id in self.next_of(self.actors, actors_a_tick).items():
                 if ray._private.state.actors(actor_id).get("State") == "DEAD":
                     await self.gone(key)
 

@@ -37,10 +37,6 @@ def for_children(selection: Selection) -> dict[str, str]:
     return {_INHERITED: json.dumps(astuple(selection))}
 
 
-def is_inherited() -> bool:
-    return _INHERITED in os.environ
-
-
 def of_job() -> Selection:
     """What `raygpu.init` was given for a cluster that owns other cards too."""
     allowed, excluded = store.get(_key()) or json.loads(os.environ.get(_INHERITED, "[null, null]"))

@@ -47,18 +47,19 @@ HOOKS = (
 
 SUBMIT_TASK, SUBMIT_ACTOR = "ray.remote_function:RemoteFunction._remote", "ray.actor:ActorClass._remote"
 _ACTORS = "ray._private.state:actors"
-_SETUP_HOOK = "ray._private.ray_constants:WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
+EXPORTS = "ray.remote_function:pickle_dumps", "ray._private.function_manager:pickle_dumps"
+"""Where Ray pickles a remote function, and an actor's class."""
 PRINT = "ray._private.worker:print_to_stdstream"
 TASK_HOOKS = (
     PRINT,
     SUBMIT_TASK,
     SUBMIT_ACTOR,
     _ACTORS,
-    _SETUP_HOOK,
+    *EXPORTS,
     "ray._raylet:CoreWorker.get_current_task_attempt_number",
     "ray._raylet:CoreWorker.kill_actor",
 )
-TASK_FIELDS = ("_function", "_max_calls", "_default_options", "_is_cross_language")
+TASK_FIELDS = ("_function", "_max_calls", "_uuid", "_default_options", "_is_cross_language")
 ACTOR_FIELDS = ("__ray_metadata__", "__ray_actor_class__", "_default_options")
 """An actor's handle also has `_actor_id`."""
 
@@ -144,21 +145,18 @@ def submission_id() -> str | None:
     return job
 
 
-def submitted_runtime_env() -> dict[str, Any]:
-    return dict(json.loads(os.environ.get(find(_JOB_CONFIG), "{}")).get("runtime_env") or {})
-
-
-def forget_setup_hook() -> None:
-    """A script that this worker runs may start a cluster of its own, whose workers could not find the hook."""
-    os.environ.pop(find(_SETUP_HOOK), None)
-
-
 def earlier_attempts() -> int:
     """How often Ray has retried the task, or restarted the actor, that this process is running."""
     context = ray.get_runtime_context()
     if actor_id := context.get_actor_id():
         return int(find(_ACTORS)(actor_id)["NumRestarts"])
     return int(context.worker.core_worker.get_current_task_attempt_number())
+
+
+def gpu_demand() -> list[float]:
+    """The amounts of GPU for which some task or actor waits in Ray's queue. It lags by a second or two."""
+    demands = find(_STATUS)(ray.get_runtime_context().gcs_address).resource_demands.ray_task_actor_demand
+    return [each.bundle["GPU"] for demand in demands for each in demand.bundles_by_count if "GPU" in each.bundle]
 
 
 def restarting_actors() -> dict[str, int]:

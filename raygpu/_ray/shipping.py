@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import io
 import operator
+import pickle
 import sys
 import zipfile
 import zipimport
+import zlib
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -17,6 +19,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import raygpu
 from raygpu._devices import nvml
+from raygpu._ray import store
 from raygpu._ray.mailbox import on_node
 
 T = TypeVar("T")
@@ -85,6 +88,22 @@ class _Parcel:
 def shipped(content: T) -> T:
     """Something that unpickles as `content`, wherever it is sent."""
     return cast(T, _Parcel(content))
+
+
+_FROM_STORE = """
+import sys
+if "raygpu" not in sys.modules:
+    import pickle
+    from ray.experimental.internal_kv import _internal_kv_get
+    exec(*pickle.loads(_internal_kv_get(key, namespace=namespace)))
+"""
+
+
+def store_package() -> str:
+    """Put raygpu's code in Ray's store, for what is sent too often to carry it. Returns the Python that fetches it."""
+    key = f"package/{zlib.crc32(repr(_contents()['checksums']).encode())}"
+    store.put_bytes(key, pickle.dumps((_UNPACK, _contents())))
+    return f"key, namespace = {key!r}, {store.NAMESPACE!r}{_FROM_STORE}"
 
 
 def named_like(base: type, subclass: type[T]) -> type[T]:

@@ -20,6 +20,15 @@ def put(key: str, value: object) -> None:
     internal_kv._internal_kv_put(key, json.dumps(value), namespace=NAMESPACE)
 
 
+def put_bytes(key: str, value: bytes) -> None:
+    internal_kv._internal_kv_put(key, value, namespace=NAMESPACE)
+
+
+def get_bytes(key: str) -> bytes | None:
+    value: bytes | None = internal_kv._internal_kv_get(key, namespace=NAMESPACE)
+    return value
+
+
 def first(key: str, value: object = None) -> Any:
     """Store the value, unless one is there already. Returns the one that holds, which never changes."""
     if key not in _firsts:

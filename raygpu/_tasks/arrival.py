@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import pickle
 import sys
 import uuid
 from dataclasses import dataclass, replace
@@ -131,11 +132,12 @@ def _may_begin(call: Call, tries: _Tries, uses_torch: bool) -> bool:
 
 def _unattended(call: Call) -> Plan:
     """With the driver gone, the check is still made, and a failure is final."""
+    stored = store.get_bytes(news.name("limits"))
     check = context.job.check if context.job else "worker"
     plan = Plan(call.request.gpus, "off" if check == "off" else "subprocess" if check == "subprocess" else "worker")
     return replace(
         plan,
-        limits=tuple(job.of_job().limits),
+        limits=pickle.loads(stored) if stored else tuple(job.of_job().limits),
         settings=replace(plan.settings, library="driver" if check == "driver" else "torch"),
     )
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -12,9 +14,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class GuardedJob:
+    id: str
     check: str
     is_limited: bool
     """Whether the cluster may own cards that the job must not use."""
+    fetch: str = ""
+    """The Python that brings raygpu's code to a process."""
 
 
 @dataclass
@@ -24,7 +29,12 @@ class TaskContext:
     """Under `raygpu run`."""
     open_desk: Callable[[], Any] | None = None
     """In the driver, which need not ask for it."""
+    starting: threading.RLock = field(default_factory=threading.RLock)
     told: set[str] = field(default_factory=set)
+    tickets: dict[Any, deque[Any]] = field(default_factory=dict)
+    """By request, the latest that this process has drawn."""
+    steers: tuple[bool, float] = False, 0
+    """Whether the job has come to avoid a card, and until when that answer holds."""
     actors: dict[str, Call] = field(default_factory=dict)
     """By id, the guarded actors that this process has made."""
     is_in_call: bool = False

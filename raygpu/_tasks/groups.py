@@ -15,17 +15,17 @@ from ray.util.placement_group import PlacementGroup, validate_placement_group
 from raygpu._core.capacity import Request
 from raygpu._core.events import FROM_WORKERS
 from raygpu._core.tasks.calls import Call, Gone, Queued
-from raygpu._ray import store
+from raygpu._log import say
 from raygpu._ray.desk import Desk, opened
 from raygpu._ray.shipping import call_on
 from raygpu._tasks import news
-from raygpu._tasks.context import context
 from raygpu.errors import RayGpuError
+
+_NOTICE_S = 10.0
 
 
 def make(rays: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    needs_steering = context.job and (context.job.is_limited or store.get(news.name("avoids")))
-    if not needs_steering or (desk := news.desk()) is None:
+    if not news.may_need_steering() or (desk := news.desk()) is None:
         return rays(*args, **kwargs)
     given = {name: value for name, value in inspect.signature(rays).bind(*args, **kwargs).arguments.items() if value}
     if given.get("topology_strategy"):
@@ -59,6 +59,11 @@ class SteeredGroup(PlacementGroup):
 
     @property
     def id(self) -> Any:  # type: ignore[override]
+        if self._placed is None and not ray.wait([self._answer], timeout=_NOTICE_S)[0]:
+            say(
+                "this process waits for a placement group to get allowed cards, before it can use the group. If it "
+                "is itself to free those cards, use each group only once its ready() has resolved."
+            )
         self._placed = self._placed or _group_in(ray.get(self._answer))
         return self._placed.id
 

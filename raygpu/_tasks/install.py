@@ -11,10 +11,11 @@ from typing import Any
 import ray
 
 from raygpu._ray import hooks, private
-from raygpu._tasks import news
+from raygpu._tasks import news, spreading
 from raygpu._tasks.context import GuardedJob, context
 
-_OF_RAY = ("ray.actor", "ray.remote_function", "ray.util.tracing", "ray._private.auto_init_hook", "ray.dag", __name__)
+WAITS_FOR_MOVES = 2_000_000_011
+_ON_THE_WAY = ("ray.actor", "ray.remote_function", "ray.util.tracing", "ray._private.auto_init_hook", __name__)
 _LIBRARIES = {
     "ray.train": "a Ray Train run",
     "ray.tune": "a Tune sweep",
@@ -29,12 +30,28 @@ def install(job: GuardedJob) -> None:
     patch()
 
 
-def in_worker(job: GuardedJob) -> None:
+def in_worker(*fields: Any) -> None:
     from raygpu._tasks import unreserved
 
-    private.forget_setup_hook()
-    install(job)
-    unreserved.confine_and_watch(job)
+    install(job := GuardedJob(*fields))
+    if job.is_limited:
+        unreserved.confine()
+    unreserved.watch()
+
+
+@functools.cache
+def mend_handles() -> None:
+    """Ray fails the calls of a restarting actor at once, unless the actor has a max_task_retries.
+
+    So a twin that has none is given `WAITS_FOR_MOVES`, and each of its handles takes that for 0 again.
+    """
+    rays = ray.actor.ActorHandle.__init__
+
+    @functools.wraps(rays)
+    def __init__(self: Any, language: Any, actor_id: Any, max_task_retries: Any, *args: Any, **kwargs: Any) -> None:
+        rays(self, language, actor_id, 0 if max_task_retries == WAITS_FOR_MOVES else max_task_retries, *args, **kwargs)
+
+    ray.actor.ActorHandle.__init__ = __init__  # type: ignore[method-assign]
 
 
 def replace_everywhere(original: Any, patched: Any) -> None:
@@ -50,6 +67,10 @@ def patch() -> None:
     for hook, kind in (private.SUBMIT_TASK, "task"), (private.SUBMIT_ACTOR, "actor"):
         owner, _, name = hook.rpartition(".")
         setattr(hooks.find(owner), name, _submitting(hooks.find(hook), kind))
+    for hook in private.EXPORTS:
+        module, _, name = hook.partition(":")
+        setattr(import_module(module), name, spreading.exporting(hooks.find(hook)))
+    mend_handles()
     make, remove = ray.util.placement_group, ray.util.remove_placement_group
 
     @functools.wraps(make)
@@ -81,12 +102,14 @@ def _submitting(submit: Callable[..., Any], kind: str) -> Callable[..., Any]:
 
 def _is_for_the_guard() -> bool:
     """Ray's libraries place and restart their own workers. raygpu's wrappers guard those."""
-    if context.job is None and not ray.is_initialized() and context.guards_next_job:
-        ray.init()  # as the call itself is about to
+    if context.job is None and context.guards_next_job:
+        with context.starting:
+            if not ray.is_initialized():
+                ray.init()  # as the call itself is about to
     if context.job is None:
         return False
     frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OF_RAY):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_ON_THE_WAY):
         frame = frame.f_back
     caller = f"{frame.f_globals.get('__name__')}."
     if library := next((each for each in _LIBRARIES if caller.startswith(f"{each}.")), None):

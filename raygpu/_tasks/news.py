@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from raygpu._ray.desk import Desk
 
 WANTS_DESK, STARTED_CUDA, DETACHED = "wants-desk", "started-cuda", "detached"
-_DESK_WAIT_S = 30.0
+_DESK_WAIT_S, _STEERS_S = 30.0, 0.5
 
 
 def name(what: str) -> str:
@@ -36,6 +36,12 @@ def warn(finding: Finding) -> None:
 
 def unguarded(what: str, why: str) -> None:
     tell(what, f"{what} is not guarded, as {why}. Its GPUs are neither checked nor kept to device_ids.")
+
+
+def may_need_steering() -> bool:
+    if context.job and not context.job.is_limited and not context.steers[0] and time.monotonic() > context.steers[1]:
+        context.steers = bool(store.get(name("steers"))), time.monotonic() + _STEERS_S
+    return bool(context.job and context.job.is_limited) or context.steers[0]
 
 
 def desk() -> Desk | None:

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import uuid
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
@@ -23,11 +23,12 @@ from raygpu._core.tasks.calls import MOST_MOVES, Call, Queued
 from raygpu._devices.mask import MASK
 from raygpu._ray.mailbox import NODE_ID
 from raygpu._tasks import arrival, news, own_actors, twins
+from raygpu._tasks.context import context
+from raygpu._tasks.install import WAITS_FOR_MOVES
 
 Submit = Callable[..., Any]
 _WINDOW = 256
 _RAYS_RETRIES = 3
-_tickets: dict[tuple[str, Request], deque[Any]] = defaultdict(lambda: deque(maxlen=_WINDOW))
 _first_actor = threading.Lock()
 
 
@@ -50,10 +51,16 @@ def actor(submit: Submit, remote: Any, args: tuple[Any, ...], kwargs: dict[str, 
     name = remote.__ray_metadata__.class_name
     if _is_unguardable(f"actor {name}", remote.__ray_metadata__.is_cross_language, options):
         return submit(remote, args=args, kwargs=kwargs, **options)
-    if options.get("get_if_exists"):  # Ray calls back here if the actor has to be made
-        return submit(remote, args=args, kwargs=kwargs, **options)
+    if options.get("get_if_exists"):
+        with contextlib.suppress(ray.exceptions.ActorAlreadyExistsError):
+            return actor(submit, remote, args, kwargs, options | {"get_if_exists": False})
+        return ray.get_actor(options["name"], options.get("namespace"))
     restarts = options.get("max_restarts") or 0
-    send = functools.partial(submit, twins.of_actor(remote), **options | {"max_restarts": _with_moves(restarts)})
+    changes = {
+        "max_restarts": _with_moves(restarts),
+        "max_task_retries": options.get("max_task_retries") or WAITS_FOR_MOVES,
+    }
+    send = functools.partial(submit, twins.of_actor(remote), **options | changes)
     with _without_rays_warning():
         handle = _send(send, arrival.Order(call := _call("actor", name, restarts, options)), args, kwargs)
     own_actors.add(call, handle._actor_id.hex())
@@ -61,11 +68,14 @@ def actor(submit: Submit, remote: Any, args: tuple[Any, ...], kwargs: dict[str, 
 
 
 def _is_unguardable(label: str, is_cross_language: bool, options: Mapping[str, Any]) -> bool:
-    if is_cross_language:
-        news.unguarded(label, "it is not written in Python")
-    elif has_mask := MASK in ((options.get("runtime_env") or {}).get("env_vars") or {}):
-        news.unguarded(label, f"its runtime_env sets {MASK}")
-    return is_cross_language or has_mask
+    reasons = {
+        "it is not written in Python": is_cross_language,
+        f"its runtime_env sets {MASK}": MASK in ((options.get("runtime_env") or {}).get("env_vars") or {}),
+        "the job has a code_search_path": ray.get_runtime_context().worker.load_code_from_local,
+    }
+    if reason := next((text for text, holds in reasons.items() if holds), None):
+        news.unguarded(label, reason)
+    return reason is not None
 
 
 def _with_moves(count: int) -> int:
@@ -77,7 +87,6 @@ def _call(kind: Literal["task", "actor"], name: str, retries: int, options: Mapp
     amounts = {
         "GPU": options["num_gpus"],
         "CPU": cpus,
-        "memory": options.get("memory"),
         **(options.get("resources") or {}),
     }
     bundle = {name: amount for name, amount in amounts.items() if amount}
@@ -99,9 +108,9 @@ def _is_in_group(options: Mapping[str, Any]) -> bool:
     elif strategy is not None:
         return False
     elif isinstance(group, str):
-        context, captures = ray.get_runtime_context(), options.get("placement_group_capture_child_tasks")
-        captures = context.should_capture_child_tasks_in_placement_group if captures is None else captures
-        return bool(captures and context.get_placement_group_id())
+        here, captures = ray.get_runtime_context(), options.get("placement_group_capture_child_tasks")
+        captures = here.should_capture_child_tasks_in_placement_group if captures is None else captures
+        return bool(captures and here.get_placement_group_id())
     return isinstance(group, PlacementGroup) and not group.is_empty
 
 
@@ -111,19 +120,27 @@ def _send(send: Submit, order: arrival.Order, args: tuple[Any, ...], kwargs: dic
         return send(args=(order, None, *args), kwargs=kwargs)
     if call.is_detached:
         news.tell(news.DETACHED)
-    # The desk hears only of the first calls that wait. Ray keeps each later one until an earlier ticket is answered.
-    tickets = _tickets[news.name("desk"), call.request]
-    earlier = [tickets[0]] if len(tickets) == _WINDOW and not call.is_in_group else []
-    ticket = None if call.is_in_group else desk.actor.ask.remote(call.key, None, *earlier)
+    ticket, earlier = None, _earlier_ticket(call)
+    if not call.is_in_group and news.may_need_steering():
+        ticket = desk.actor.ask.remote(call.key, None, *earlier)
     try:
         result = send(args=(order, ticket, *args), kwargs=kwargs)
     except BaseException:
-        desk.answer(call.key)
+        if ticket:
+            desk.answer(call.key)
         raise
-    tickets += [ticket] * (ticket is not None)
+    if ticket:
+        context.tickets.setdefault(call.request, deque(maxlen=_WINDOW)).append(ticket)
     arguments = [each for each in (*args, *kwargs.values()) if isinstance(each, ray.ObjectRef)]
-    desk.actor.follow.remote(call.key, pickle.dumps(Queued(call)), arguments, _end_of(result), bool(ticket), *earlier)
+    queued = None if call.is_in_group else pickle.dumps(Queued(call, has_ticket=bool(ticket)))
+    desk.actor.follow.remote(call.key, queued, arguments, _end_of(result), bool(ticket), *earlier)
     return result
+
+
+def _earlier_ticket(call: Call) -> list[Any]:
+    """The desk hears only of the first calls that wait. Ray keeps each later one until an earlier one is answered."""
+    tickets = context.tickets.get(call.request, deque())
+    return list(ray.wait([tickets[0]], timeout=0)[1]) if len(tickets) == _WINDOW and not call.is_in_group else []
 
 
 def _end_of(result: Any) -> list[Any]:

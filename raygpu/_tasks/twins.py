@@ -1,12 +1,13 @@
 """A function's or actor class's twin: the same to Ray, with the check before the user's code.
 
-A twin takes two arguments before the user's own: the call, and its ticket.
+A twin takes two arguments before the user's own: its order, and its ticket.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any
@@ -15,8 +16,9 @@ from weakref import WeakKeyDictionary
 import ray
 
 from raygpu._ray import hooks, private
-from raygpu._ray.shipping import named_like, shipped
+from raygpu._ray.shipping import named_like
 from raygpu._tasks import arrival
+from raygpu._tasks.spreading import TWIN
 from raygpu._worker.usage import GPU_LIBRARIES
 
 _twins: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -27,41 +29,48 @@ def of_task(remote: Any) -> Any:
     if remote not in _twins:
         hooks.require_attributes(remote, private.TASK_FIELDS)
         function = remote._function
-        guard = functools.partial(shipped(arrival.Task), _uses_torch([function]))
+        guard = functools.partial(arrival.Task, _uses_torch([function]))
 
-        def task(call: Any, ticket: object, /, *args: Any, **kwargs: Any) -> Any:
-            with guard(call):
+        def task(order: Any, ticket: object, /, *args: Any, **kwargs: Any) -> Any:
+            with guard(order):
                 return function(*args, **kwargs)
 
-        def generator(call: Any, ticket: object, /, *args: Any, **kwargs: Any) -> Any:
-            with guard(call):
+        def generator(order: Any, ticket: object, /, *args: Any, **kwargs: Any) -> Any:
+            with guard(order):
                 yield from function(*args, **kwargs)
 
         twin: Any = functools.wraps(function)(generator if inspect.isgeneratorfunction(function) else task)
         twin.__signature__ = inspect.Signature([*_HIDDEN, *inspect.signature(function).parameters.values()])
+        setattr(twin, TWIN, True)
         _twins[remote] = ray.remote(**{**remote._default_options, "max_calls": remote._max_calls or 0})(twin)
+        _twins[remote]._uuid = uuid.uuid5(remote._uuid, TWIN)  # so that Ray exports it once, whoever calls it
     return _twins[remote]
 
 
 def of_actor(remote: Any) -> Any:
-    if remote not in _twins:
-        hooks.require_attributes(remote, private.ACTOR_FIELDS)
+    hooks.require_attributes(remote, private.ACTOR_FIELDS)
+    if (key := remote.__ray_metadata__) not in _twins:  # the class itself has the user's __hash__
         base = remote.__ray_actor_class__
         methods = [each for owner in base.__mro__[:-1] for each in vars(owner).values()]
-        guard = functools.partial(shipped(arrival.actor), _uses_torch(methods))
+        guard = functools.partial(arrival.actor, _uses_torch(methods))
 
         class Twin(base):  # type: ignore[misc,valid-type]
-            def __init__(self, call: Any, ticket: object, /, *args: Any, **kwargs: Any) -> None:
-                with guard(call):
+            _raygpu_is_twin = True
+
+            def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+                if not (args and isinstance(args[0], arrival.Order)):  # the user's code may call it again
                     super().__init__(*args, **kwargs)
+                    return
+                with guard(args[0]):
+                    super().__init__(*args[2:], **kwargs)
 
         own = inspect.signature(inspect.unwrap(base.__init__)) if inspect.isfunction(base.__init__) else None
         rest = list(own.parameters.values())[1:] if own else []
         first = inspect.Parameter("_raygpu_self", inspect.Parameter.POSITIONAL_ONLY)
         vars(Twin.__init__)["__signature__"] = inspect.Signature([first, *_HIDDEN, *rest])
         Twin.__module__ = base.__module__
-        _twins[remote] = ray.remote(**{"num_gpus": 0, **remote._default_options})(named_like(base, Twin))
-    return _twins[remote]
+        _twins[key] = ray.remote(**{"num_gpus": 0, **remote._default_options})(named_like(base, Twin))
+    return _twins[key]
 
 
 def _uses_torch(functions: Iterable[Callable[..., Any]]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import socket
 import sys
@@ -14,29 +15,38 @@ import ray
 import wrapt
 
 from raygpu._devices import libcuda
+from raygpu._devices.environment import set_variables
 from raygpu._devices.mask import MASK
 from raygpu._ray import store
 from raygpu._tasks import news
-from raygpu._tasks.context import GuardedJob
 from raygpu._worker import torch_private
 from raygpu.errors import Finding
 
 _SLOW_S, _FAST_S, _FAST_FOR_S = 1.0, 0.02, 5.0
 
 
-def confine_and_watch(job: GuardedJob) -> None:
-    """Ray puts a GPU task's own mask in place of this one, and this one back afterwards."""
-    if job.is_limited and "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES" not in os.environ:
+def confine() -> None:
+    """Narrow the mask to the allow-list. A GPU task has its own, and Ray puts the wide one back afterwards."""
+    if not (
+        ray.get_gpu_ids() or "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES" in os.environ or os.environ.get(MASK) == ""
+    ):
         key = news.name("mask") + ray.get_runtime_context().get_node_id()
-        for mask in store.first(key) or store.first(key, _allowed_mask()) or ():
-            os.environ[MASK] = mask
+        if (allowed := store.first(key)) is None:
+            allowed = store.first(key, _allowed_ids())
+        if allowed is not None:
+            in_sight = os.environ[MASK].split(",") if MASK in os.environ else allowed
+            set_variables({MASK: ",".join(each for each in in_sight if each in allowed)})
+
+
+@functools.cache
+def watch() -> None:
     watch = _Watch()
     wrapt.register_post_import_hook(watch.hear_torch_start, "torch")
     threading.Thread(target=watch.run, name="raygpu-unreserved", daemon=True).start()
 
 
-def _allowed_mask() -> list[str] | None:
-    """Empty if every card is allowed."""
+def _allowed_ids() -> list[str] | None:
+    """Ray's ids on this node. None if the job names no cards, or NVML shows none."""
     from raygpu._devices.idle import why_busy
     from raygpu._ray import job
     from raygpu._worker import assignment, numbering
@@ -51,7 +61,7 @@ def _allowed_mask() -> list[str] | None:
         for ray_id, card in zip(uuids, cards, strict=True)
         if is_allowed(card) and not (chosen.device_ids == "idle" and why_busy(card) and not job.was_idle(card))
     ]
-    return [",".join(ids)] if uuids else None
+    return ids if uuids else None
 
 
 class _Watch:

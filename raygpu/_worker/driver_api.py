@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import uuid
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
@@ -83,7 +82,6 @@ def has_context(ordinal: int) -> bool:
     return False
 
 
-@functools.cache
 def make_context(ordinal: int) -> c_void_p:
     """The primary one, which CuPy, JAX, TensorFlow, XGBoost and torch all go on to use."""
     _call("cuDevicePrimaryCtxRetain", byref(context := c_void_p()), _device(ordinal))
@@ -120,20 +118,20 @@ def compute(ordinal: int) -> list[int]:
         _call("cuMemAlloc_v2", byref(address), size)
         held.callback(_tidy, "cuMemFree_v2", address)
         _call("cuMemcpyHtoD_v2", address, numbers, size)
-        if kernel := _kernel(ordinal):
+        if kernel := _kernel(held):
             parameters = (c_void_p * 1)(ctypes.addressof(address))
             _call("cuLaunchKernel", kernel, 1, 1, 1, ELEMENTS, 1, 1, 0, None, parameters, None)
         _call("cuMemcpyDtoH_v2", result := (c_int * ELEMENTS)(), address, size)  # it waits, and surfaces late errors
     return list(result) if kernel else [each * 3 + 1 for each in result]
 
 
-@functools.cache
-def _kernel(ordinal: int) -> c_void_p | None:
+def _kernel(held: contextlib.ExitStack) -> c_void_p | None:
     try:
         _call("cuModuleLoadData", byref(module := c_void_p()), PTX)
     except DriverError as error:
         if error.code in _CANNOT_COMPILE:
             return None
         raise
+    held.callback(_tidy, "cuModuleUnload", module)
     _call("cuModuleGetFunction", byref(kernel := c_void_p()), module, b"raygpu_check")
     return kernel

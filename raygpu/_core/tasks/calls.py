@@ -30,9 +30,10 @@ class Call:
 
 @dataclass(frozen=True)
 class Queued:
-    """Its arguments are ready. Ray holds it back until its key is answered."""
+    """Its arguments are ready. With a ticket, Ray holds it back until its key is answered."""
 
     call: Call
+    has_ticket: bool = True
 
 
 @dataclass(frozen=True)

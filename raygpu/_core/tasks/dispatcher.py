@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from raygpu._core.capacity import Request
 from raygpu._core.events import CallEnded, Emit, Said, Usage, Warned
 from raygpu._core.ports import Clock
-from raygpu._core.tasks.calls import Arrived, Call, CallEvent, Desk, Gone, Queued
+from raygpu._core.tasks.calls import Arrived, Call, CallEvent, Desk, Gone
 from raygpu._core.tasks.entries import Entries, Entry
 from raygpu._core.tasks.turns import Turns
 from raygpu._core.tasks.waits import Waits
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from raygpu._core.session import Session
 
 _MOST_RELEASED = 1000  # enough for an autoscaler to go by
+_LOOKAHEAD = 64
 _REFUSAL_S = 10.0
 _KEEP_CLAIMS_S = 1.0
 _UNUSED_CALLS = 3
@@ -32,7 +33,7 @@ class Dispatcher:
         self._session, self._cluster, self._desk, self._emit, self._clock = session, session.cluster, desk, emit, clock
         self._entries = Entries()
         self._waits = Waits(session, self._entries, emit, clock)
-        self._turns = Turns(self._entries, self._cluster, desk, clock, self._waits.starts_at_once)
+        self._turns = Turns(self._entries, self._cluster, desk, clock)
         self._groups: dict[str, Call] = {}
         self.moved = self._entries.moved
         self._refused: dict[str, tuple[RayGpuError, float]] = {}
@@ -42,6 +43,7 @@ class Dispatcher:
         self._used: set[str] = set()
         """These three go by label."""
         self._busy_at = -math.inf
+        self.has_steered = False
         self.refusal: RayGpuError | None = None
         """The latest error that has kept a call from starting."""
 
@@ -70,8 +72,8 @@ class Dispatcher:
             self._cluster.placer.ask(event.call.request, poll=False)
         elif isinstance(event, Arrived):
             self._arrived(self._entry(event.call), event)
-        elif isinstance(event, Queued) and event.call.key not in self._entries.by_key:
-            self._entries.set(self._entry(event.call), "running" if event.call.is_in_group else "held")
+        elif event.call.key not in self._entries.by_key:
+            self._entries.set(self._entry(event.call), "held" if event.has_ticket else "released")
 
     def _entry(self, call: Call) -> Entry:
         self._open[call.label] += call.key not in self._entries.by_key
@@ -88,7 +90,6 @@ class Dispatcher:
                 if entry.launch:
                     self._session.recovery.died(entry.launch)
             self._entries.set(entry, "over")
-            self._waits.made_room()
 
     def judged(self, usage: Usage) -> Usage:
         """One call may well have nothing to do. So a card is unused only if no call of the function uses one."""
@@ -102,10 +103,9 @@ class Dispatcher:
         self._unused[label] += uses == {"no"}
         is_last = self._open[label] - sum(each.call.label == label for each in self._entries.all("over")) == 1
         is_telling = "yes" in uses or (label not in self._used and (is_last or self._unused[label] >= _UNUSED_CALLS))
-        if usage.outcome == "finished" or not entry.call.retries:
+        if usage.outcome == "finished":
             self._turns.ended(entry)
-            self._entries.set(entry, "over")
-            self._waits.made_room()
+        self._entries.set(entry, "over")
         return replace(usage, conclusive=usage.conclusive and is_telling)
 
     # A process has got the call.
@@ -114,7 +114,7 @@ class Dispatcher:
         call, session, has_crashed = entry.call, self._session, entry.stage == "running" and not arrival.has_failed
         entry.arrival = arrival
         self._entries.set(entry, "running")
-        self._waits.arrived(call.request)
+        self._waits.reset(call.request)
         try:
             if call.key in self._refused:
                 raise self._refused.pop(call.key)[0]
@@ -161,7 +161,12 @@ class Dispatcher:
                 self._turns.release(entry)
         self._cluster.placer.poll()
         waiting = self._entries.requests("held", "moving", "released")
-        self._turns.poll([request for request in waiting if self._serve(request)])
+        steered = [request for request in waiting if self._serve(request)]
+        self.has_steered |= bool(steered)
+        self._turns.poll(steered)
+        # An autoscaler cannot see calls that are held back. The placer also looks for new nodes while any waits.
+        held = {each: min(len(self._entries.at("held", each)), _LOOKAHEAD) * (each in steered) for each in waiting}
+        self._cluster.placer.expect(Counter(held))
         for call in list(self._groups.values()):
             self._serve_group(call)
         self._waits.keep({*waiting, *(each.request for each in self._groups.values())})
@@ -185,7 +190,9 @@ class Dispatcher:
     def _serve(self, request: Request) -> bool:
         """Release what needs no steering. True if calls are left that do."""
         entries, cluster = self._entries, self._cluster
-        waiting = [each for stage in ("held", "moving", "released") for each in islice(entries.at(stage, request), 64)]
+        waiting = [
+            each for stage in ("held", "moving", "released") for each in islice(entries.at(stage, request), _LOOKAHEAD)
+        ]
         if not (waiting := [each for each in waiting if not (each.call.is_in_group or each.call.key in self._refused)]):
             return False
         try:
@@ -201,12 +208,8 @@ class Dispatcher:
         if cluster.decoys.are_needed(request):
             return True
         room = _MOST_RELEASED - len(entries.at("released", request))
-        if due := [*self._turns.due_to_move(request), *islice(entries.at("held", request), max(room, 0))]:
-            is_first = not entries.at("released", request)
-            if is_first and (due[0].stage == "moving" or cluster.decoys.free_for(request) >= request.gpus):
-                self._waits.starts_at_once(request)
-            for entry in due:
-                self._turns.release(entry)
+        for entry in [*self._turns.due_to_move(request), *islice(entries.at("held", request), max(room, 0))]:
+            self._turns.release(entry)
         return False
 
     def _refuse(self, request: Request, error: RayGpuError) -> None:
@@ -239,7 +242,7 @@ class Dispatcher:
                 self._waits.spend(call)
                 return
             self._desk.answer(call.key, placer.hand_over(call.request))
-            self._waits.arrived(call.request)
+            self._waits.reset(call.request)
         except RayGpuError as error:
             self.refusal = error
             self._desk.answer(call.key, error)

@@ -22,6 +22,7 @@ class Entry:
     stage: Stage = "over"
     arrival: Arrived | None = None
     launch: Launch | None = None
+    moves: int = 0
     not_before: float = 0
     """A card that has just failed gets a rest."""
 

@@ -6,7 +6,7 @@ Ray can then place them nowhere else. Decoys keep colleagues off their cards, so
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -42,10 +42,7 @@ class _Turn:
 
 
 class Turns:
-    def __init__(
-        self, entries: Entries, cluster: Cluster, desk: Desk, clock: Clock, on_room: Callable[[Request], None]
-    ) -> None:
-        self._on_room = on_room
+    def __init__(self, entries: Entries, cluster: Cluster, desk: Desk, clock: Clock) -> None:
         self._entries, self._cluster, self._desk, self._clock = entries, cluster, desk, clock
         self._turn: _Turn | None = None
         self._next_turn = 0.0
@@ -54,6 +51,7 @@ class Turns:
     def release(self, entry: Entry) -> None:
         """Into Ray's queue: for the first time, or again."""
         if entry.stage == "moving" and entry.arrival:
+            entry.moves += 1
             self._entries.moved.append(entry.arrival)
             self._desk.answer(entry.arrival.token, MOVE)
         else:
@@ -121,7 +119,6 @@ class Turns:
         with decoys.inheriting(wrong):
             for each in going:
                 self.release(each)
-        self._on_room(request)
         self._tried[request] = (now := self._clock.monotonic()), None
         self._turn = _Turn(request, count - len(going), now, now, going)
 
@@ -135,7 +132,9 @@ class Turns:
             turn.slots, turn.last_release = turn.slots - 1, now
         if now - turn.last_release < _LINGER_S and self._entries.at("held", turn.request):
             return
-        if any(each.stage == "released" for each in turn.released) and now - turn.last_release < _LONGEST_S:
+        # A call that waits for a CPU outlasts the decoys, lands wrongly and moves. So each move doubles their time.
+        moves = [each.moves for each in turn.released if each.stage == "released"]
+        if moves and now - turn.last_release < _LONGEST_S * 2 ** max(moves):
             left = (turn.slots + 1) * turn.request.gpus
             if now - turn.last_release < _LINGER_S or self._cluster.decoys.free_for(turn.request) >= left:
                 return

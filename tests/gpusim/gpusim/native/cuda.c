@@ -173,6 +173,7 @@ int cuMemFree_v2(Word address) IN_PYTHON(address, 0, 0)
 int cuMemcpyHtoD_v2(Word target, const void *source, size_t size) IN_PYTHON(target, source, size)
 int cuMemcpyDtoH_v2(void *target, Word source, size_t size) IN_PYTHON(target, source, size)
 int cuModuleLoadData(void **out, const void *image) IN_PYTHON(out, image, 0)
+int cuModuleUnload(void *module) { READY; return OK; }
 int cuModuleGetFunction(void **out, void *module, const char *name) IN_PYTHON(out, module, name)
 int cuLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned x, unsigned y,
                    unsigned z, unsigned shared, void *stream, void **parameters, void **extra)

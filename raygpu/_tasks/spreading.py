@@ -1,0 +1,61 @@
+"""How the guard reaches the job's workers: it rides on each function and actor class that Ray exports.
+
+A `worker_process_setup_hook` would need a runtime_env, and with one Ray cannot use the workers that it has ready.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import astuple
+from typing import Any
+
+from raygpu._tasks.context import GuardedJob, context
+
+TWIN = "_raygpu_is_twin"
+# Whoever holds an actor's handle loads its class, in another job too. There only a twin needs raygpu.
+_SET_UP = """
+import ray
+here = ray.get_runtime_context()
+is_ours = here.worker.mode == ray.WORKER_MODE and here.get_job_id() == job[0]
+try:
+    if is_ours or is_twin:
+        exec(job[-1], {})
+        from raygpu._tasks import install
+        install.mend_handles()
+    if is_ours:
+        install.in_worker(*job)
+except Exception as error:
+    print(f"raygpu: work that this worker starts is not guarded, after {error!r}.")
+"""
+
+
+class _SetUp:
+    def __init__(self, job: GuardedJob, is_twin: bool) -> None:
+        self._names = {"job": astuple(job), "is_twin": is_twin}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return exec, (_SET_UP, self._names)
+
+
+class _Export:
+    def __init__(self, job: GuardedJob, content: Any) -> None:
+        self._parts = _SetUp(job, hasattr(content, TWIN)), content
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, (self._parts, 1)  # pickle rebuilds the pair from left to right
+
+
+def exporting(dumps: Callable[[Any, str], bytes]) -> Callable[[Any, str], bytes]:
+    @functools.wraps(dumps)
+    def pickle_dumps(content: Any, error_msg: str) -> bytes:
+        if context.job and not str(getattr(content, "__module__", "")).startswith(
+            ("raygpu._ray.", "raygpu._placement.")
+        ):
+            with contextlib.suppress(TypeError):  # Ray's account of that is to be of the user's own object
+                return dumps(_Export(context.job, content), error_msg)
+        return dumps(content, error_msg)
+
+    return pickle_dumps
