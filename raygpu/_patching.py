@@ -191,4 +191,4 @@ _PATCHES: dict[str, Callable[[Any], None]] = {
 
 def say_if_idle() -> None:
     if not driver.has_run:
-        say("nothing was guarded: the script started no trainer, sweep or algorithm, and no task or actor with a GPU.")
+        say("nothing was guarded: the script started no trainer, sweep or algorithm, and no GPU task or actor.")

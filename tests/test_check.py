@@ -296,3 +296,32 @@ def test_diagnosis_of_what_the_real_cuda_build_of_torch_says(sim, machine, code,
     assert cause in finding["found"]
     assert fix in finding["fix"]
     assert "torch says" in finding["found"]
+
+
+NOT_OF_THE_DRIVER = ("driver-too-old", "cpu-only-torch", "unsupported-gpu")
+
+
+@pytest.mark.parametrize(("machine", "code"), [row[:2] for row in AT_INIT + LATER])
+def test_the_drivers_own_api_finds_the_same_faults_except_for_torchs(sim, machine, code):
+    sim.machine(**{"gpus": 1, **machine})
+    faults = check_here(CheckSettings(8000 * MIB, library="driver"))
+    assert [each.finding.code for each in faults] == [code] * (code not in NOT_OF_THE_DRIVER)
+    assert not torch.cuda.is_initialized() and not any("torch" in each.finding.found for each in faults)
+
+
+def test_the_drivers_check_computes_in_a_process_that_has_no_torch(sim, python):
+    script = """
+import contextlib, sys
+sys.modules["torch"] = None
+from raygpu._core.plan import CheckSettings
+from raygpu._worker import probe
+print([each.text for each in probe.probe([0, 1], CheckSettings(library="driver"), contextlib.nullcontext)])
+"""
+    sim.machine([{}, {"kernel": "wrong_result"}])
+    assert python("-c", script).stdout == "['0 * 3 + 1 came out as 2']\n"
+    assert sim.cards("compute") == {0, 1}
+
+
+def test_a_driver_that_cannot_compile_the_kernel_fails_no_card(sim):
+    sim.machine([{"kernel": "no_image"}])
+    assert check_here(CheckSettings(library="driver")) == [] and sim.cards() == {0}

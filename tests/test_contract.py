@@ -19,6 +19,7 @@ pytestmark = [pytest.mark.smoke, pytest.mark.ray]
 
 AREAS = {
     "core": (core.HOOKS, raygpu.init),
+    "tasks": (core.TASK_HOOKS, lambda: raygpu.init(guard_tasks=True)),
     "train": (train.HOOKS + train.replica_hooks(), lambda: raygpu.GpuTrainer(print).fit()),
     "tune": (tune.HOOKS, lambda: raygpu.gpu_tuner(print).fit()),
     "rllib": (rllib.HOOKS, lambda: raygpu.GpuAlgorithm(PPOConfig())),
@@ -31,6 +32,8 @@ def remove(hook):
     module, _, path = hook.partition(":")
     *owners, name = path.split(".")
     owner = functools.reduce(getattr, owners, importlib.import_module(module))
+    if module == "ray._raylet":  # its classes are compiled, and cannot be changed
+        return setattr(sys.modules[module], owners[0], object)
     for each in getattr(owner, "__mro__", [owner]):
         if name in vars(each):
             delattr(each, name)

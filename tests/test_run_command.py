@@ -13,7 +13,7 @@ from raygpu import GpuSpec
 from raygpu.cli import spec_file
 
 RAYGPU = Path(sysconfig.get_path("scripts"), "raygpu")
-IDLE = "raygpu: nothing was guarded: this process started no TorchTrainer, Tune sweep or RLlib algorithm.\n"
+IDLE = "raygpu: nothing was guarded: the script started no trainer, sweep or algorithm, and no GPU task or actor.\n"
 
 LOOK_AROUND = """
 import atexit, os, pickle, signal, sys

@@ -251,20 +251,57 @@ def test_lightning_and_transformers_train_on_the_pinned_card(sim, cluster):
     assert sim.cards() == {2}
 
 
-XGBOOST = """
-    import ray.train, xgboost
-    from {package}.train import ScalingConfig
-    from ray.train.xgboost import XGBoostTrainer
-    def loop():
-        xgboost.train({{}}, xgboost.DMatrix([[0.0], [1.0]], label=[0, 1]), 1)
-        open({log!r}, "a").write("trained")
-    XGBoostTrainer(loop, scaling_config=ScalingConfig()).fit()
-"""
-
-
-@pytest.mark.parametrize("package", ["ray", "raygpu"])
-def test_another_trainer_keeps_working_and_says_once_that_it_is_not_guarded(cluster, run, python, package):
-    source = textwrap.dedent(XGBOOST.format(package=package, log=os.path.abspath("log")))
-    done = run(source) if package == "ray" else python("-c", source)
-    assert notes("log") == ["trained"]
+def test_another_trainer_keeps_working_and_says_once_that_it_is_not_guarded(cluster, run):
+    done = run("""
+        import ray.train
+        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+        from ray.train.xgboost import XGBoostTrainer
+        DataParallelTrainer(lambda: print("trained"), scaling_config=ray.train.ScalingConfig(use_gpu=True)).fit()
+        on_the_cpu = XGBoostTrainer(print)
+        assert on_the_cpu.gpu_report is None and not on_the_cpu.scaling_config.use_gpu
+        """)
+    assert "trained" in done.stdout
     assert (done.stdout + done.stderr).count("is not guarded") == 1
+
+
+def test_a_cpu_only_xgboost_is_refused_before_the_function(sim, cluster):
+    from raygpu.train.xgboost import XGBoostTrainer
+
+    trainer = XGBoostTrainer(lambda: note("log"), scaling_config=train.ScalingConfig(use_gpu=True))
+    with pytest.raises(raygpu.GpuCheckError, match=r"xgboost .* is a CPU-only build") as caught:
+        trainer.fit()
+    assert caught.value.code == "cpu-only-build" and not sim.cards()
+
+
+def test_lightgbm_is_pinned_and_checked_without_torch_and_has_to_name_its_device(sim, cluster):
+    from raygpu.train.lightgbm import LightGBMTrainer
+
+    def loop():
+        import lightgbm
+        import numpy
+
+        lightgbm.train({"verbose": -1}, lightgbm.Dataset(numpy.eye(4), [0, 1, 0, 1]), 1)
+
+    sim.change(2, kernel="wrong_result")
+    trainer = LightGBMTrainer(loop, resources={"gpus_per_worker": 1, "device_ids": [2, 3]})
+    with pytest.raises(ray.train.WorkerGroupError, match=r"model-on-cpu(?s:.*)\"device\": \"cuda\""):
+        trainer.fit()
+    assert [(each.cards[0].device, each.started, each.torch) for each in trainer.gpu_report.attempts] == [
+        (2, False, None),
+        (3, True, None),
+    ]
+    assert {each["op"] for each in sim.events("compute")} == {"ptx"}
+
+
+@pytest.mark.parametrize("package", ["xgboost", "lightgbm"])
+def test_only_a_first_model_on_the_cpu_is_refused(sim, package):
+    import numpy
+
+    from raygpu._worker import boosters
+
+    library = importlib.import_module(package)
+    data = getattr(library, "DMatrix" if package == "xgboost" else "Dataset")(numpy.eye(4), [0, 1, 0, 1])
+    boosters.insist_on_gpu(package)
+    with pytest.raises(raygpu.GpuCheckError, match="model-on-cpu"):
+        library.train({}, data, 1)
+    library.train({}, data, 1)

@@ -55,6 +55,8 @@ def flag_for(name: str) -> str:
 class DriverContext:
     flags: Flags = field(default_factory=Flags)
     has_run: bool = False
+    named_a_trainer: bool = False
+    """As unguarded."""
     lasting_runs: dict[Run, weakref.ref[object]] = field(default_factory=dict)
     """The runs that outlive their call, each with the algorithm that owns it."""
     open_runs: set[Run] = field(default_factory=set)

@@ -73,7 +73,7 @@ class TaskRun:
                 self._open_desk()
             elif isinstance(content, dict):
                 self.run.reporter.emit(Warned((replace(Finding(**content), stack=()),)))
-            elif isinstance(content, str):
+            elif isinstance(content, str) and not (topic == install.A_TRAIN_RUN and driver.named_a_trainer):
                 self.run.reporter.emit(Said(content))
 
     def _serve(self) -> None:

@@ -16,8 +16,9 @@ from raygpu._tasks.context import GuardedJob, context
 
 WAITS_FOR_MOVES = 2_000_000_011
 _ON_THE_WAY = ("ray.actor", "ray.remote_function", "ray.util.tracing", "ray._private.auto_init_hook", __name__)
+A_TRAIN_RUN = "a Ray Train run"
 _LIBRARIES = {
-    "ray.train": "a Ray Train run",
+    "ray.train": A_TRAIN_RUN,
     "ray.tune": "a Tune sweep",
     "ray.air": "a Tune sweep",
     "ray.rllib": "an RLlib algorithm",

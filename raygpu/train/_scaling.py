@@ -12,6 +12,7 @@ import ray.train
 
 from raygpu._core.capacity import Request, accelerator_in, with_accelerator
 from raygpu._core.session import Session
+from raygpu._driver.context import driver
 from raygpu._driver.settings import Settings, conflict, refuse_misspelt
 from raygpu._log import say
 from raygpu.errors import fault
@@ -62,6 +63,7 @@ class ScalingConfig(ray.train.ScalingConfig):
 
 @functools.cache
 def say_unguarded(trainer: str) -> None:
+    driver.named_a_trainer = True
     if not ray.is_initialized() or not ray.get_runtime_context().get_actor_id():  # not again in Train's controller
         guarded = "raygpu guards its own TorchTrainer, XGBoostTrainer and LightGBMTrainer."
         say(f"{trainer} is not guarded: its GPUs are neither checked nor turned on. {guarded}")
