@@ -53,7 +53,7 @@ def small_trials(bench, variant):
     return sweep(bench, variant, [0.07] * 32, seconds=12, duty=0.1)
 
 
-@case(variants=(by_hand(0.5), AUTO), rounds=2, cards=2)
+@case(variants=(by_hand(0.5), by_hand(0.33), AUTO), rounds=2, cards=2)
 def tenfold(bench, variant):
     """20 trials of 20 s on two cards, with 4.5% to 45% of a card's memory and 10% of its compute"""
     sizes = [0.045 * 10 ** (step / 19) for step in range(20)]

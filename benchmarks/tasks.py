@@ -31,7 +31,7 @@ def compute(seconds):
     return float(numbers.sum())
 
 
-@case(rounds=7, cards=1)
+@case(rounds=5, cards=1)
 def cpu_tasks(bench, variant):
     """10,000 tasks that do nothing, and ask for no GPU"""
 
@@ -86,16 +86,16 @@ def pinned_tasks(bench, variant):
     return timed(bench, variant, 4 if variant == OURS else 2, work, pinned=True)
 
 
-@case(variants=("plain Ray", "raygpu", "raygpu, pinned"), rounds=2, cards=4)
+@case(variants=("plain Ray", "raygpu", "raygpu, pinned"), rounds=1, cards=4)
 def short_tasks(bench, variant):
-    """500 empty GPU tasks in processes that Ray reuses, on two cards"""
+    """200 empty GPU tasks in processes that Ray reuses, on two cards"""
 
     def work(ray):
         task = ray.remote(num_gpus=1, max_calls=0)(compute)
         ray.get([task.remote(0.5) for _ in range(4)])
         start = time.perf_counter()
-        ray.get([task.remote(0) for _ in range(500)])
-        return {"a task, ms": (time.perf_counter() - start) * 2}
+        ray.get([task.remote(0) for _ in range(200)])
+        return {"a task, ms": (time.perf_counter() - start) * 5}
 
     pinned = variant.endswith("pinned")
     return timed(bench, OURS if pinned else variant, 4 if pinned else 2, work, pinned)

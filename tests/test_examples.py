@@ -63,6 +63,6 @@ def test_data_train_and_tasks_of_one_unchanged_script_keep_to_the_named_cards(si
     assert sim.cards() == {2, 3}
     assert len({each["pid"] for each in sim.events("compute")}) == 6
     assert "RayGpuWarning" not in done.stderr and "not guarded" not in done.stdout + done.stderr
-    folder = re.search(r"Their report: (\S+)", done.stderr)[1]
+    folder = re.search(r"their report is in (\S+)", done.stderr)[1]
     table = python("-m", "raygpu", "report", folder).stdout
     assert "4 tasks and 1 actor ran on GPU 2, 3" in table and "MapBatches(Embed)" in table

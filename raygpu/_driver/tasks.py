@@ -146,12 +146,9 @@ class TaskRun:
         name = f"tasks-{time.strftime('%Y-%m-%d_%H-%M-%S')}-{os.getpid()}"
         folder = os.path.join(os.path.expanduser("~/ray_results"), name)
         self.run.reporter.keep_in(pyarrow.fs.LocalFileSystem(), folder)
-        self.run.reporter.emit(
-            Said(
-                f"GPU tasks and actors run on {self.run.cluster.description(one_card())}. Their report: {folder}",
-                is_plan=True,
-            )
-        )
+        cards = "idle cards" if self.run.cluster.is_idle else self.run.cluster.description(one_card())
+        self.run.reporter.emit(Said(f"GPU tasks and actors run on {cards}.", is_plan=True))
+        say(f"their report is in {folder}")
 
     def raise_error(self) -> None:
         """For the end of a script: if_unused="error" has no call to raise it in."""
