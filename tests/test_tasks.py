@@ -89,6 +89,7 @@ def test_every_kind_of_work_keeps_to_the_allowed_cards_of_a_running_cluster(sim,
     ] == []
 
 
+@pytest.mark.smoke
 def test_work_that_has_not_begun_moves_off_a_card_that_computes_wrongly(sim, cluster, capfd):
     sim.change(0, kernel="wrong_result")
     raygpu.init(device_ids=[0, 1], guard_tasks=True)

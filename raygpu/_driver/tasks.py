@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import math
 import os
 import pickle
 import threading
@@ -48,8 +49,10 @@ class TaskRun:
         self._opening, self._woken = threading.Lock(), threading.Event()
         self._heard: set[str] = set()
         self._stored: dict[str, bytes] = {}
-        self._closing_at: float | None = None
-        self._pid, self._has_read = os.getpid(), False
+        self._is_closing = False
+        self._pid = os.getpid()
+        self._clear_at = -math.inf
+        """When it was last seen that nothing detached is being held back."""
         context.open_desk, context.told, context.actors = self._open_desk, set(), {}
         context.tickets, context.steers = {}, (False, 0)
         install.install(replace(job, fetch=store_package()))
@@ -77,7 +80,7 @@ class TaskRun:
                 self.run.reporter.emit(Said(content))
 
     def _serve(self) -> None:
-        while self._desk is None and self._closing_at is None:
+        while self._desk is None and not self._is_closing:
             with contextlib.suppress(Exception):  # the cluster may be out of reach for a moment
                 self._hear()
             self._woken.wait(_NEWS_S * (self._desk is None))
@@ -106,11 +109,11 @@ class TaskRun:
         dispatcher, tended_at = session.begin_calls(desk), 0.0
         self.run.on_close.enter_context(RaysLines(dispatcher).mending())
         with contextlib.closing(dispatcher):
-            while not self._may_end(dispatcher):
-                desk.wait_s = _BUSY_S if dispatcher.is_waited_for or self._closing_at else _NEWS_S
+            while not self._is_closing:
+                desk.wait_s = _BUSY_S if dispatcher.is_waited_for else _NEWS_S
                 session.read()
-                self._has_read = True
                 dispatcher.poll()
+                self._clear_at = -math.inf if dispatcher.holds_back_detached else time.monotonic()
                 self.refusal = dispatcher.refusal
                 if time.monotonic() - tended_at > _NEWS_S:
                     tended_at = time.monotonic()
@@ -132,14 +135,6 @@ class TaskRun:
             store.put_bytes(news.name(name), fact)
         self._stored = facts
 
-    def _may_end(self, dispatcher: Dispatcher) -> bool:
-        if self._closing_at is None:
-            return False
-        waited = time.monotonic() - self._closing_at
-        if news.DETACHED not in {*self._heard, *context.told} or waited > _DETACHED_S:
-            return True
-        return self._has_read and waited > _LAST_NEWS_S and not dispatcher.holds_back_detached
-
     def _keep_report(self) -> None:
         import pyarrow.fs
 
@@ -150,17 +145,27 @@ class TaskRun:
         self.run.reporter.emit(Said(f"GPU tasks and actors run on {cards}.", is_plan=True))
         say(f"their report is in {folder}")
 
-    def raise_error(self) -> None:
-        """For the end of a script: if_unused="error" has no call to raise it in."""
-        if self._desk and self._closing_at is None:
+    def _await_detached(self) -> None:
+        """Detached work outlives the job, but only once Ray has it."""
+        start = time.monotonic()
+        while news.DETACHED in {*self._heard, *context.told} and self._thread.is_alive():
+            if self._clear_at > start + _LAST_NEWS_S or time.monotonic() > start + _DETACHED_S:
+                return
+            time.sleep(_BUSY_S)
+
+    def end_script(self) -> None:
+        """Exit handlers cannot start the threads that steer, and if_unused="error" has no call to be raised in."""
+        if self._desk and not self._is_closing:
+            self._await_detached()
             time.sleep(_NEWS_S * (self.run.spec.if_unused == "error"))
             if session := getattr(self.run, "session", None):
                 session.raise_error()
 
     def close(self, error: BaseException | None = None) -> None:
-        if self._closing_at is not None or os.getpid() != self._pid:
+        if self._is_closing or os.getpid() != self._pid:
             return
-        self._closing_at = time.monotonic()
+        self._await_detached()
+        self._is_closing = True
         atexit.unregister(self.close)
         self._woken.set()
         self._thread.join(_JOIN_S)

@@ -27,7 +27,7 @@ def launch(
         _patching.install(values, train_in_tune=in_tune, guard_tasks=guard_tasks)
         _execute(script, is_module)
         if driver.tasks:
-            driver.tasks.raise_error()
+            driver.tasks.end_script()
     except SystemExit as ending:
         if not ending.code:
             _patching.say_if_idle()

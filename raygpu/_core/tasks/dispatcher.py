@@ -58,7 +58,6 @@ class Dispatcher:
 
     @property
     def holds_back_detached(self) -> bool:
-        """Such work outlives the job, but only once Ray has it."""
         calls = [*self._groups.values(), *(each.call for each in self._entries.all("held", "released", "moving"))]
         return any(each.is_detached for each in calls)
 
@@ -250,8 +249,11 @@ class Dispatcher:
         del self._groups[call.key]
 
     def _mind_claims(self) -> None:
-        """Idle cards are let go between the job's stages, as its trainers and sweeps claim their own."""
-        if self._entries.by_key or self._groups:
+        """Idle cards are let go between the job's stages, as its trainers and sweeps claim their own.
+
+        An actor's card needs no claim, since its context shows there.
+        """
+        if self.is_waited_for or any(each.call.kind == "task" for each in self._entries.all("running")):
             self._busy_at = self._clock.monotonic()
         elif self._clock.monotonic() - self._busy_at > _KEEP_CLAIMS_S:
             self._busy_at = math.inf
