@@ -110,6 +110,9 @@ def _patch_trainers(module: Any) -> None:
             say_unguarded(type(self).__name__)
             if kwargs.get("scaling_config"):
                 kwargs["scaling_config"] = plain(kwargs["scaling_config"])
+        elif not hasattr(self, "_settings"):  # a subclass has called Ray's constructor by name
+            kwargs["scaling_config"] = self._settle(None, kwargs.get("scaling_config"), kwargs.get("run_config"))
+            self._torch_config = kwargs.get("backend_config")
         original(self, *args, **kwargs)
 
     _replace(f"{module.__name__}:DataParallelTrainer.__init__", trainer)

@@ -3,10 +3,12 @@
 import random
 
 import pytest
+import torch
 from task_model import Model
 
 from raygpu._core.tasks.turns import slots
 from raygpu._driver.rays_lines import RaysLines
+from raygpu._tasks import twins
 from raygpu.cli import timeline
 
 
@@ -139,3 +141,9 @@ def test_ray_is_not_left_to_call_a_move_a_crash_or_to_count_the_spare_retries():
     assert "53" not in lines.mended(retry.format("f"))
     for line in "A worker died. Worker ID: another", retry.format("on_the_cpu"):
         assert lines.mended(line) == line
+
+
+def test_only_code_that_computes_with_torch_alone_needs_a_gpu_build_of_it():
+    names = {"torch": torch, "Linear": torch.nn.Linear, "Booster": type("Booster", (), {"__module__": "xgboost.core"})}
+    cases = {"torch.ones(1)": True, "Linear(1, 1)": True, "Booster(torch.load(''))": False, "print()": False}
+    assert {code: twins._uses_torch([eval(f"lambda: {code}", names)]) for code in cases} == cases

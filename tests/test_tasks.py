@@ -53,9 +53,12 @@ def test_every_kind_of_work_keeps_to_the_allowed_cards_of_a_running_cluster(sim,
         yield from (total(each) for each in range(count))
 
     class Waiter:
-        async def ask(self):
+        async def __init__(self, count=4):
             await asyncio.sleep(0)
-            return total()
+            self.count = count
+
+        async def ask(self):
+            return total(self.count)
 
     @ray.remote
     def nested():
@@ -109,6 +112,7 @@ def test_work_that_has_not_begun_moves_off_a_card_that_computes_wrongly(sim, clu
     until(lambda: asked.append(model.__ray_ready__.remote()) or notes("actor"))  # also while it moves
     assert ray.get(model.ask.remote()) == (10, [1])
     assert notes("actor") == ["made"]
+    assert not ray.get(model.__ray_call__.remote(lambda _: ray.get_runtime_context().was_current_actor_reconstructed))
     assert len(set(ray.get(asked))) == 1
     assert (attempts()[0].cards[0].device, attempts()[0].started) == (0, False)
     assert "died" not in capfd.readouterr().err
@@ -178,7 +182,8 @@ def test_what_can_never_start_is_refused_and_use_without_a_reservation_is_named(
         assert ray.get(ray.remote(torch.cuda.get_device_name).remote()) == "Tesla T4"
         time.sleep(0.5)
         assert "not-assigned" not in [getattr(each.message, "code", None) for each in caught]
-        assert ray.get([ray.remote(max_calls=1)(total).remote() for _ in range(2)]) == [10, 10]
+        widening = ray.remote(max_calls=1)(lambda: os.environ.update(CUDA_VISIBLE_DEVICES="0") or total())
+        assert ray.get([widening.remote() for _ in range(2)]) == [10, 10]
         ray.shutdown()
     codes = [each.message.code for each in caught if each.category is RayGpuWarning]
     assert codes == ["insufficient-resources", "insufficient-resources", "not-assigned"]

@@ -35,6 +35,7 @@ from raygpu.spec import GpuSpec
 _NEWS_S, _BUSY_S = 0.2, 0.03
 _LAST_NEWS_S = 0.3
 _DETACHED_S = 30.0
+_RECENT_S = 20.0
 _JOIN_S = 60.0
 
 
@@ -44,7 +45,7 @@ class TaskRun:
     def __init__(self, spec: GpuSpec, job: GuardedJob) -> None:
         self.run = Run(Settings(spec, forced={}), is_of_tasks=True)
         self.run.reporter.keeps_raised_warnings = True
-        self.refusal: RayGpuError | None = None
+        self._refusal: tuple[RayGpuError | None, float] = None, 0
         self._desk: Desk | None = None
         self._opening, self._woken = threading.Lock(), threading.Event()
         self._heard: set[str] = set()
@@ -60,6 +61,12 @@ class TaskRun:
         atexit.register(self.close)
         self._thread = threading.Thread(target=self._serve, name="raygpu-tasks", daemon=True)
         self._thread.start()
+
+    @property
+    def recent_refusal(self) -> RayGpuError | None:
+        """What a cancelled task or a dead actor is probably due to."""
+        error, until = self._refusal
+        return error if time.monotonic() < until else None
 
     def _open_desk(self) -> Desk:
         with self._opening:
@@ -94,7 +101,7 @@ class TaskRun:
         try:
             yield
         except RayGpuError as error:
-            self.refusal = error
+            self._refusal = error, math.inf
             self.run.reporter.emit(Warned(error.findings, "Every task and actor that asks for a GPU is refused."))
             desk.answer_all(error)
         except Exception as error:
@@ -114,7 +121,8 @@ class TaskRun:
                 session.read()
                 dispatcher.poll()
                 self._clear_at = -math.inf if dispatcher.holds_back_detached else time.monotonic()
-                self.refusal = dispatcher.refusal
+                if dispatcher.refusal is not self._refusal[0]:
+                    self._refusal = dispatcher.refusal, time.monotonic() + _RECENT_S
                 if time.monotonic() - tended_at > _NEWS_S:
                     tended_at = time.monotonic()
                     with contextlib.suppress(Exception):

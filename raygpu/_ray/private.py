@@ -13,6 +13,7 @@ import ray
 
 from raygpu._ray.hooks import find
 
+NO_MASK = "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"
 HEAD_RESOURCE = "node:__internal_head__"
 HEAD_IN_A_GROUP = f"{HEAD_RESOURCE}_group_"
 """How the name of that resource begins once a placement group holds it."""
@@ -92,6 +93,11 @@ def raylet_entries() -> list[str] | None:
     # Private, but the variable itself is overwritten (or, before Ray 2.56, blanked) before any task runs.
     entries: list[str] | None = ray._private.worker.global_worker.original_visible_accelerator_ids["GPU"]
     return entries
+
+
+def leaves_mask_alone() -> bool:
+    """Ray has been told to set no mask, for code that picks its card itself."""
+    return os.environ.get(NO_MASK, "").lower() in ("1", "true")
 
 
 def started_here() -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import pickle
 import sys
@@ -11,10 +10,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
-import wrapt
 
 from raygpu._core.events import Failed
-from raygpu._core.plan import Plan
+from raygpu._core.plan import Library, Plan
 from raygpu._core.tasks.calls import MOST_MOVES, MOVE, Arrived, Call
 from raygpu._devices import libcuda
 from raygpu._ray import job, private, store
@@ -91,16 +89,30 @@ class Task:
         )
 
 
-def actor(uses_torch: bool, order: Order) -> Any:
-    """Returns what goes around the user's constructor."""
-    tries = _Tries(order.call)
-    if tries.left < 0:
-        raise RuntimeError(f"The actor died, and max_restarts={order.call.retries} allows no further restart.")
-    if not _may_begin(order.call, tries, uses_torch):
-        os._exit(0)  # Ray takes any orderly end of an actor as final
-    if worker_context.passed and worker_context.passed.monitor:
-        worker_context.passed.monitor.tells_first_use = True
-    return work.call()
+class Constructor:
+    """Around an actor's `__init__`."""
+
+    def __init__(self, uses_torch: bool, order: Order) -> None:
+        self._uses_torch, self._order = uses_torch, order
+
+    def __enter__(self) -> None:
+        call, tries = self._order.call, _Tries(self._order.call)
+        if tries.left < 0:
+            raise RuntimeError(f"The actor died, and max_restarts={call.retries} allows no further restart.")
+        if not _may_begin(call, tries, self._uses_torch):
+            os._exit(0)  # Ray takes any orderly end of an actor as final
+        if tries.all and tries.all == tries.moves:
+            type(ray.get_runtime_context()).was_current_actor_reconstructed = False  # type: ignore[assignment,method-assign]
+        self._call = work.call()
+        self._call.__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._call.__exit__(kind, error, traceback)
+        if (passed := worker_context.passed) and passed.monitor:
+            passed.monitor.watch_actor()
+            if worker_context.machine and _has_only_cpu_torch():
+                finding = diagnosis.cpu_only(probe.build(), worker_context.machine)
+                worker.post(passed.plan, Failed(worker_context.verdicts[-1].attempt, "run", finding.found, finding))
 
 
 def _may_begin(call: Call, tries: _Tries, uses_torch: bool) -> bool:
@@ -118,7 +130,6 @@ def _may_begin(call: Call, tries: _Tries, uses_torch: bool) -> bool:
         plan = replace(answer, settings=replace(answer.settings, library=_library(answer, uses_torch)))
         if not (faults := worker.check(plan, is_repeat=is_repeat)):
             tries.take_back()
-            _mind_torch()
             return True
         arrival = replace(arrival, token=uuid.uuid4().hex, has_failed=True)
         answer = desk.ask(arrival.token, arrival) or error_for([each.finding for each in faults])
@@ -148,25 +159,24 @@ def _has_other_cards(ray_ids: tuple[str, ...]) -> bool:
         return False
     uuids = numbering.uuids_of_ray_ids(numbering.this_node(), ask_cuda=False)
     own = {uuids.get(each) or "" for each in ray_ids}
-    return all(each.startswith("GPU-") for each in own) and own != set(tied)
+    is_reached = own <= set(tied) if private.leaves_mask_alone() else own == set(tied)
+    return all(each.startswith("GPU-") for each in own) and not is_reached
 
 
-def _library(plan: Plan, uses_torch: bool) -> Any:
+def _library(plan: Plan, uses_torch: bool) -> Library:
     if plan.settings.library == "driver":
         return "driver"
-    has_torch = "torch" in sys.modules and probe.build().has_gpu_support
-    return "torch" if uses_torch or has_torch or not driver_api.is_available() else "driver"
+    if not driver_api.is_available():
+        return "torch"
+    if not (uses_torch or "torch" in sys.modules):
+        return "driver"
+    return (
+        "torch"
+        if probe.build().has_gpu_support or (uses_torch and sys.modules.keys().isdisjoint(GPU_LIBRARIES))
+        else "driver"
+    )
 
 
-@functools.cache
-def _mind_torch() -> None:
-    """Code that was checked without torch may yet import one that has no CUDA."""
-
-    def imported(torch: Any) -> None:
-        passed, machine, build = worker_context.passed, worker_context.machine, probe.build()
-        if passed and machine and not build.has_gpu_support and sys.modules.keys().isdisjoint(GPU_LIBRARIES):
-            finding = diagnosis.cpu_only(build, machine)
-            worker.post(passed.plan, Failed(worker_context.verdicts[-1].attempt, "run", finding.found, finding))
-
-    if "torch" not in sys.modules:
-        wrapt.register_post_import_hook(imported, "torch")
+def _has_only_cpu_torch() -> bool:
+    has_no_other = sys.modules.keys().isdisjoint(GPU_LIBRARIES)
+    return "torch" in sys.modules and has_no_other and not probe.build().has_gpu_support

@@ -113,6 +113,8 @@ def _is_for_the_guard() -> bool:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(_ON_THE_WAY):
         frame = frame.f_back
     caller = f"{frame.f_globals.get('__name__')}."
+    if caller.endswith(".validation_manager."):  # Train's validation is a plain task
+        return True
     if library := next((each for each in _LIBRARIES if caller.startswith(f"{each}.")), None):
         if library == "ray.serve" or not _is_in_a_run():
             news.unguarded(_LIBRARIES[library], "it was started in one of Ray's workers, or not through raygpu")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import os
 import pickle
 import sys
@@ -61,7 +62,7 @@ def actor(submit: Submit, remote: Any, args: tuple[Any, ...], kwargs: dict[str, 
         "max_task_retries": options.get("max_task_retries") or WAITS_FOR_MOVES,
     }
     send = functools.partial(submit, twins.of_actor(remote), **options | changes)
-    with _without_rays_warning():
+    with _without_rays_warning(), _without_rays_advice(restarts):
         handle = _send(send, arrival.Order(call := _call("actor", name, restarts, options)), args, kwargs)
     own_actors.add(call, handle._actor_id.hex())
     return handle
@@ -170,3 +171,15 @@ def _without_rays_warning() -> Iterator[None]:
             os.dup2(stderr.fileno(), 2)
             kept.seek(0)
             stderr.writelines(line for line in kept if b"has constructor arguments in the object store" not in line)
+
+
+@contextlib.contextmanager
+def _without_rays_advice(restarts: int) -> Iterator[None]:
+    def is_due(record: logging.LogRecord) -> bool:
+        return bool(restarts) or "restartable detached actor" not in str(record.msg)
+
+    (logger := logging.getLogger("ray.actor")).addFilter(is_due)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_due)

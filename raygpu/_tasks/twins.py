@@ -5,6 +5,7 @@ A twin takes two arguments before the user's own: its order, and its ticket.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import uuid
@@ -50,20 +51,26 @@ def of_task(remote: Any) -> Any:
 def of_actor(remote: Any) -> Any:
     hooks.require_attributes(remote, private.ACTOR_FIELDS)
     if (key := remote.__ray_metadata__) not in _twins:  # the class itself has the user's __hash__
-        base = remote.__ray_actor_class__
+        base = vars(key.modified_class).get("__ray_actor_class__", key.modified_class)
         methods = [each for owner in base.__mro__[:-1] for each in vars(owner).values()]
-        guard = functools.partial(arrival.actor, _uses_torch(methods))
+        guard = functools.partial(arrival.Constructor, _uses_torch(methods))
 
         class Twin(base):  # type: ignore[misc,valid-type]
             _raygpu_is_twin = True
 
             def __init__(self, /, *args: Any, **kwargs: Any) -> None:
-                if not (args and isinstance(args[0], arrival.Order)):  # the user's code may call it again
-                    super().__init__(*args, **kwargs)
-                    return
-                with guard(args[0]):
-                    super().__init__(*args[2:], **kwargs)
+                is_submitted = bool(args) and isinstance(args[0], arrival.Order)  # the user's code may call it again
+                with guard(args[0]) if is_submitted else contextlib.nullcontext():
+                    super().__init__(*args[2 * is_submitted :], **kwargs)
 
+        async def construct(self: Any, /, *args: Any, **kwargs: Any) -> None:
+            is_submitted = bool(args) and isinstance(args[0], arrival.Order)
+            with guard(args[0]) if is_submitted else contextlib.nullcontext():
+                await base.__init__(self, *args[2 * is_submitted :], **kwargs)
+
+        if inspect.iscoroutinefunction(inspect.unwrap(base.__init__)):
+            construct.__name__ = "__init__"
+            Twin.__init__ = construct  # type: ignore[method-assign,assignment]
         own = inspect.signature(inspect.unwrap(base.__init__)) if inspect.isfunction(base.__init__) else None
         rest = list(own.parameters.values())[1:] if own else []
         first = inspect.Parameter("_raygpu_self", inspect.Parameter.POSITIONAL_ONLY)
@@ -79,8 +86,9 @@ def _uses_torch(functions: Iterable[Callable[..., Any]]) -> bool:
     for function in filter(inspect.isfunction, map(inspect.unwrap, functions)):
         for name in _names(function.__code__):
             value = function.__globals__.get(name)
-            home = value.__name__ if inspect.ismodule(value) else type(value).__module__ if value is not None else name
-            packages.add(home.partition(".")[0])
+            owner = value if inspect.isclass(value) or inspect.isfunction(value) else type(value)
+            home = name if value is None else value.__name__ if inspect.ismodule(value) else owner.__module__
+            packages.add(str(home).partition(".")[0])
     return "torch" in packages and packages.isdisjoint(GPU_LIBRARIES)
 
 

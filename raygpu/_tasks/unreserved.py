@@ -14,10 +14,9 @@ from typing import Any
 import ray
 import wrapt
 
-from raygpu._devices import libcuda
-from raygpu._devices.environment import set_variables
+from raygpu._devices import environment, libcuda
 from raygpu._devices.mask import MASK
-from raygpu._ray import store
+from raygpu._ray import private, store
 from raygpu._tasks import news
 from raygpu._worker import torch_private
 from raygpu.errors import Finding
@@ -27,15 +26,23 @@ _SLOW_S, _FAST_S, _FAST_FOR_S = 1.0, 0.02, 5.0
 
 def confine() -> None:
     """Narrow the mask to the allow-list. A GPU task has its own, and Ray puts the wide one back afterwards."""
-    if not (
-        ray.get_gpu_ids() or "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES" in os.environ or os.environ.get(MASK) == ""
-    ):
-        key = news.name("mask") + ray.get_runtime_context().get_node_id()
-        if (allowed := store.first(key)) is None:
-            allowed = store.first(key, _allowed_ids())
-        if allowed is not None:
-            in_sight = os.environ[MASK].split(",") if MASK in os.environ else allowed
-            set_variables({MASK: ",".join(each for each in in_sight if each in allowed)})
+    if ray.get_gpu_ids() or os.environ.get(MASK) == "":
+        return
+    if private.leaves_mask_alone():  # a narrower mask would change what the code's own numbers mean
+        return news.unguarded("work that reserves no GPU", f"{private.NO_MASK} is set")
+    key = news.name("mask") + ray.get_runtime_context().get_node_id()
+    if (allowed := store.first(key)) is None and (allowed := store.first(key, _allowed_ids())) is None:
+        return
+
+    def accept(name: str, value: str | None, writer: str) -> bool:
+        if writer.startswith("ray.") or (value is not None and set(value.split(",")) <= {*allowed, "", "-1"}):
+            return True
+        news.tell("mask", f"a task or actor sets {MASK} to cards that the job may not use. That is ignored.")
+        return False
+
+    in_sight = os.environ[MASK].split(",") if MASK in os.environ else allowed
+    environment.set_variables({MASK: ",".join(each for each in in_sight if each in allowed)})
+    environment.watch([MASK], accept)
 
 
 @functools.cache

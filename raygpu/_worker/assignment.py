@@ -24,7 +24,6 @@ from raygpu._ray import job, private
 from raygpu._worker import diagnosis, numbering, probe
 from raygpu.errors import Finding
 
-_NO_MASK = "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"  # for code that picks its card itself
 _EXIT_WAIT_S = 3.0  # for the process of the card's previous task to end
 
 
@@ -92,7 +91,7 @@ def _why_unassigned(machine: Machine, plan: Plan, ray_ids: list[str], visible: l
         return error.findings[0]
     ours, seen = set(ray_ids), set(visible or ())
     widened = not seen <= set(granted or seen) or (
-        plan.sees_own_cards_only and seen != ours and _NO_MASK not in os.environ
+        plan.sees_own_cards_only and seen != ours and not private.leaves_mask_alone()
     )
     return _changed_mask(visible, ray_ids) if widened or (visible is not None and not ours <= seen) else None
 
@@ -146,4 +145,4 @@ def _changed_mask(visible: Sequence[str] | None, ray_ids: Sequence[str]) -> Find
     mask = "no mask" if visible is None else f"{MASK}={reprlib.repr(','.join(visible))}"
     fix = f"do not set {MASK} in worker code, or in modules that it imports; name the cards in device_ids."
     found = f"Ray assigned {','.join(ray_ids)}, and the worker has {mask}."
-    return Finding("bad-mask", found, f"unset {_NO_MASK}." if _NO_MASK in os.environ else fix)
+    return Finding("bad-mask", found, f"unset {private.NO_MASK}." if private.leaves_mask_alone() else fix)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import threading
 import time
@@ -23,6 +24,7 @@ from raygpu.errors import Outcome
 Tell = Callable[[WorkerEvent], None]
 
 _FIRST_S, _HEALTH_S, _PROGRESS_S = 0.2, 2.0, 1.0
+_ACTORS_CPU_S = 30.0
 
 
 @functools.cache
@@ -58,8 +60,7 @@ class Monitor:
         self._stopped = threading.Event()
         self._has_asked = self._told_usage = self._told_strays = False
         self.suspects_card = False
-        self.tells_first_use = False
-        """For an actor, which Ray ends without notice."""
+        self._cpu_limit_s: float | None = None
         self.has_raised = False
         """Whether the latest call of the user's code did."""
 
@@ -71,6 +72,10 @@ class Monitor:
             threading.Thread(target=self._watch_progress, name="raygpu-progress", daemon=True).start()
         if self._gauge:
             threading.Thread(target=self._gauge.watch, args=[self._stopped], name="raygpu-load", daemon=True).start()
+
+    def watch_actor(self) -> None:
+        """Ray ends an actor without notice. So its first use is told, or that it computes at length without any."""
+        self._cpu_limit_s = time.process_time() + _ACTORS_CPU_S
 
     def _watch_progress(self) -> None:
         if self._stopped.wait(min(_FIRST_S, self._plan.sample_s)):
@@ -99,9 +104,9 @@ class Monitor:
                 if is_open and not self._told_usage and self._reports() >= EARLY_REPORTS:
                     self._told_usage = True
                     self._tell(self.usage())
-                elif self.tells_first_use and not is_open:
-                    self.tells_first_use = False
-                    self._tell(self.usage())
+                elif self._cpu_limit_s is not None and (not is_open or time.process_time() > self._cpu_limit_s):
+                    self._cpu_limit_s = math.inf if is_open else None
+                    self._tell(self.usage(conclusive=self._plan.watch_use))
                 pause_s = min(max(pause_s * 1.01, _FIRST_S), _HEALTH_S) if is_open else due - time.monotonic()
                 continue
             pause_s = _HEALTH_S

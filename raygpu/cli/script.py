@@ -25,7 +25,12 @@ def launch(
     sys.argv[:] = ["-m" if is_module else script, *arguments]
     try:
         _patching.install(values, train_in_tune=in_tune, guard_tasks=guard_tasks)
-        _execute(script, is_module)
+        try:
+            _execute(script, is_module)
+        except SystemExit as ending:
+            if driver.tasks and not ending.code:
+                driver.tasks.end_script()
+            raise
         if driver.tasks:
             driver.tasks.end_script()
     except SystemExit as ending:
@@ -52,7 +57,7 @@ def _fault_behind(error: BaseException) -> RayGpuError | None:
     if isinstance(error, RayGpuError):
         cause = getattr(error, "cause", error)
         return cause if isinstance(cause, RayGpuError) else error
-    refusal = driver.tasks and driver.tasks.refusal
+    refusal = driver.tasks and driver.tasks.recent_refusal
     names = {each.__name__ for each in type(error).__mro__}
     return refusal if refusal and names & {"TaskCancelledError", "RayActorError"} else None
 

@@ -98,7 +98,7 @@ class Dispatcher:
         if "yes" in uses:
             self._used.add(label)
         if usage.outcome == "running":
-            return replace(usage, conclusive=False)
+            return replace(usage, conclusive=usage.conclusive and label not in self._used)
         self._unused[label] += uses == {"no"}
         is_last = self._open[label] - sum(each.call.label == label for each in self._entries.all("over")) == 1
         is_telling = "yes" in uses or (label not in self._used and (is_last or self._unused[label] >= _UNUSED_CALLS))
