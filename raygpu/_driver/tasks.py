@@ -32,7 +32,7 @@ from raygpu._tasks.context import GuardedJob, context
 from raygpu.errors import Finding, RayGpuError
 from raygpu.spec import GpuSpec
 
-_NEWS_S, _BUSY_S = 0.2, 0.03
+_NEWS_S, _BUSY_S = 0.2, 0.05
 _LAST_NEWS_S = 0.3
 _DETACHED_S = 30.0
 _RECENT_S = 20.0
@@ -117,7 +117,7 @@ class TaskRun:
         self.run.on_close.enter_context(RaysLines(dispatcher).mending())
         with contextlib.closing(dispatcher):
             while not self._is_closing:
-                desk.wait_s = _BUSY_S if dispatcher.is_waited_for else _NEWS_S
+                desk.wait_s = _BUSY_S if dispatcher.is_about_to_steer else _NEWS_S
                 session.read()
                 dispatcher.poll()
                 self._clear_at = -math.inf if dispatcher.holds_back_detached else time.monotonic()
@@ -176,6 +176,8 @@ class TaskRun:
         self._is_closing = True
         atexit.unregister(self.close)
         self._woken.set()
+        if self._desk and ray.is_initialized():
+            self._desk.wake()
         self._thread.join(_JOIN_S)
         context.job = context.open_desk = None
         if ray.is_initialized():

@@ -76,6 +76,10 @@ class Desk:
         news = ray.get(self.actor.drain.remote(self.wait_s))
         return [(arrived, pickle.loads(each) if isinstance(each, bytes) else Gone(each)) for arrived, each in news]
 
+    def wake(self) -> None:
+        """End a `drain` that is waiting."""
+        self.actor.post.remote("")
+
     def publish(self, notes: Mapping[str, Any]) -> None:
         raise NotImplementedError("only packed trials have notes")
 

@@ -98,13 +98,12 @@ def desk_class() -> type:
             await self.post(key)
 
         async def watch(self) -> None:
-            for tick in itertools.count():
+            while True:
                 start = time.monotonic()
                 with contextlib.suppress(Exception):
                     await self.watch_objects()
-                    if self.actors and not tick % 10:
-                        await self.watch_actors()
-                await asyncio.sleep(max(tick_s, 10 * (time.monotonic() - start)))
+                    await self.watch_actors()
+                await asyncio.sleep(max(tick_s if self.arguments else 10 * tick_s, 10 * (time.monotonic() - start)))
 
         def next_of(self, watched: dict[str, Any], count: int) -> dict[str, Any]:
             """Each gets its turn, however many there are."""

@@ -14,7 +14,7 @@ from typing import Any
 import ray
 import wrapt
 
-from raygpu._devices import environment, libcuda
+from raygpu._devices import libcuda
 from raygpu._devices.mask import MASK
 from raygpu._ray import private, store
 from raygpu._tasks import news
@@ -26,6 +26,8 @@ _SLOW_S, _FAST_S, _FAST_FOR_S = 1.0, 0.02, 5.0
 
 def confine() -> None:
     """Narrow the mask to the allow-list. A GPU task has its own, and Ray puts the wide one back afterwards."""
+    from raygpu._devices import environment
+
     if ray.get_gpu_ids() or os.environ.get(MASK) == "":
         return
     if private.leaves_mask_alone():  # a narrower mask would change what the code's own numbers mean

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _MOST_RELEASED = 1000  # enough for an autoscaler to go by
 _LOOKAHEAD = 64
 _REFUSAL_S = 10.0
+_LAG_S = 0.5
 _KEEP_CLAIMS_S = 1.0
 _UNUSED_CALLS = 3
 _IN_A_GROUP = "Its placement group fixes its cards, so it cannot move. Remove the group and make a new one."
@@ -42,7 +43,7 @@ class Dispatcher:
         self._open: Counter[str] = Counter()
         self._used: set[str] = set()
         """These three go by label."""
-        self._busy_at = -math.inf
+        self._busy_at = self._ended_at = -math.inf
         self.has_steered = False
         self.refusal: RayGpuError | None = None
         """The latest error that has kept a call from starting."""
@@ -53,8 +54,14 @@ class Dispatcher:
         return list(self._open)
 
     @property
-    def is_waited_for(self) -> bool:
+    def _is_waited_for(self) -> bool:
         return bool(self._groups or self._entries.requests("held", "moving", "released"))
+
+    @property
+    def is_about_to_steer(self) -> bool:
+        """Ray shows a card as free only a moment after its task has ended."""
+        is_recent = self._clock.monotonic() - self._ended_at < _LAG_S
+        return self._turns.is_on or (is_recent and bool(self._entries.requests("held", "moving")))
 
     @property
     def holds_back_detached(self) -> bool:
@@ -184,6 +191,7 @@ class Dispatcher:
             self._session.discard(entry.launch)
             self._emit(CallEnded(entry.call.key))
         self._open[entry.call.label] -= 1
+        self._ended_at = self._clock.monotonic()
         self._entries.drop(entry)
 
     def _serve(self, request: Request) -> bool:
@@ -253,7 +261,7 @@ class Dispatcher:
 
         An actor's card needs no claim, since its context shows there.
         """
-        if self.is_waited_for or any(each.call.kind == "task" for each in self._entries.all("running")):
+        if self._is_waited_for or any(each.call.kind == "task" for each in self._entries.all("running")):
             self._busy_at = self._clock.monotonic()
         elif self._clock.monotonic() - self._busy_at > _KEEP_CLAIMS_S:
             self._busy_at = math.inf

@@ -48,6 +48,10 @@ class Turns:
         self._next_turn = 0.0
         self._tried: dict[Request, tuple[float, object]] = {}
 
+    @property
+    def is_on(self) -> bool:
+        return self._turn is not None
+
     def release(self, entry: Entry) -> None:
         """Into Ray's queue: for the first time, or again."""
         if entry.stage == "moving" and entry.arrival:
