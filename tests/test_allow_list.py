@@ -217,7 +217,8 @@ assert sorted(ray.get([each.device.remote() for each in actors])) == ["cuda", "c
 for number in range(torch.cuda.device_count()):
     torch.zeros(1, device=f"cuda:{number}")
 """
-    python("-m", "raygpu", "run", "--device-ids", "idle", "--exclude-device-ids", "2", "-", input=script)
+    flags = "--device-ids idle --exclude-device-ids 2 --no-guard-tasks".split()
+    python("-m", "raygpu", "run", *flags, "-", input=script)
     assert sim.cards() == {1, 3}
 
 
