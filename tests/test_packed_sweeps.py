@@ -103,6 +103,8 @@ def test_a_stranger_that_fills_a_card_costs_no_trial_and_is_outlasted(sim, said,
         kept = take(600)
         if config["n"] == 2:
             until(lambda: notes(f"{config['log']}.last"))
+        elif config["n"] == 3:  # or the sweep could end on the other card, before this one is seen to be back
+            until(lambda: notes(f"{config['log']}.back"))
         note(f"{config['log']}{'.last' * (config['n'] == 5)}", config["n"])
         return {"sum": compute().sum().item() + len(kept)}
 
@@ -114,6 +116,8 @@ def test_a_stranger_that_fills_a_card_costs_no_trial_and_is_outlasted(sim, said,
         def on_step_end(self, **_):
             if any("low-memory" in str(each.message) for each in warned) and first_time("went"):
                 sim.change(1, foreign=[])
+            if any(line.endswith("takes trials again.") for line in said()):
+                note("log.back")
 
     sim.machine([{"memory_mib": 2048}] * 4)
     with pytest.warns(RayGpuWarning, match=r"(?s)low-memory.*GPU 1.*pid 4242") as warned:

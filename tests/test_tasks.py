@@ -74,8 +74,8 @@ def test_every_kind_of_work_keeps_to_the_allowed_cards_of_a_running_cluster(sim,
     del waiter
 
     group = placement_group([{"GPU": 1, "CPU": 1}] * 2)
-    waiting = placement_group([{"GPU": 1}])
     ray.get(group.ready())
+    waiting = placement_group([{"GPU": 1}])
     assert not waiting.wait(0.1)
     ray.util.remove_placement_group(waiting)
     inside = ray.remote(num_gpus=1)(Model).options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, 1))
