@@ -108,7 +108,7 @@ def test_the_error_is_found_inside_others_even_in_a_circle(sim, name):
 @pytest.mark.parametrize("cap", [None, 1 << 30])
 def test_out_of_memory_says_what_was_needed_what_was_free_and_who_holds_the_rest(sim, cap):
     sim.machine([{"foreign": [{"pid": 4242, "mib": 10240}]}])
-    torch.cuda.set_per_process_memory_fraction(0.1 if cap else 1.0)
+    torch.cuda.set_per_process_memory_fraction(cap / (15 << 30) if cap else 1.0)
     found = explain(raised(lambda: compute(6144)), Plan(1, settings=CheckSettings(cap=cap)), checked()).finding.found
     assert found.startswith(
         "6.00 GiB was needed, and 4.90 GiB was free. This worker's torch holds 0 MiB; the rest is held by pid 4242"
