@@ -116,14 +116,16 @@ def test_a_stranger_that_fills_a_card_costs_no_trial_and_is_outlasted(sim, said,
         def on_step_end(self, **_):
             if any("low-memory" in str(each.message) for each in warned) and first_time("went"):
                 sim.change(1, foreign=[])
-            if any(line.endswith("takes trials again.") for line in said()):
-                note("log.back")
 
+    def see_it_back():
+        until(lambda: any(line.endswith("takes trials again.") for line in said()))
+        note("log.back")
+
+    threading.Thread(target=see_it_back, daemon=True).start()
     sim.machine([{"memory_mib": 2048}] * 4)
     with pytest.warns(RayGpuWarning, match=r"(?s)low-memory.*GPU 1.*pid 4242") as warned:
         results = tuner(holds, {"device_ids": [0, 1]}, 6, None, {"reuse_actors": reuse}, callbacks=[Stranger()]).fit()
     assert (results.num_terminated, sim.cards()) == (6, {0, 1})
-    assert any(line.endswith("takes trials again.") for line in said())
 
 
 def test_an_idle_sweep_waits_for_a_card_leaves_it_to_a_colleague_and_takes_up_another(sim, said):
