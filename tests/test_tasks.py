@@ -69,6 +69,9 @@ def test_every_kind_of_work_keeps_to_the_allowed_cards_of_a_running_cluster(sim,
     assert ray.get(gpu_task(lambda: total() + total(device="cuda:1"), num_gpus=2).remote()) == 20
     assert ray.get(list(gpu_task(counting).remote(3))) == [0, 0 + 1, 3]
     assert ray.get(nested.remote()) == 6
+    # A script that a task starts is a job of its own. With a runtime_env, every new worker would import Ray twice.
+    assert ray.get(ray.remote(lambda: os.environ["RAYGPU_JOB_DEVICE_IDS"]).remote()) == "[[2, 3], null]"
+    assert not ray.get_runtime_context().runtime_env
     waiter = ray.remote(num_gpus=0.5)(Waiter).remote()
     assert ray.get(waiter.ask.remote()) == 10
     del waiter

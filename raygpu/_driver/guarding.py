@@ -41,8 +41,9 @@ def guard_job(spec: GpuSpec) -> None:
 
     if context.job is None:  # or else a notebook's cell has been run again
         may_have_mask = not private.started_here() and not {MASK, "SLURM_JOB_ID"}.isdisjoint(os.environ)
-        is_limited = may_have_mask or job.of_job() != job.Selection()
-        driver.tasks = TaskRun(spec, GuardedJob(ray.get_runtime_context().get_job_id(), spec.check, is_limited))
+        variables = job.for_children(chosen) if (chosen := job.of_job()) != job.Selection() else {}
+        job_id = ray.get_runtime_context().get_job_id()
+        driver.tasks = TaskRun(spec, GuardedJob(job_id, spec.check, may_have_mask or bool(variables), variables))
 
 
 def tasks_report() -> GpuReport | None:

@@ -67,13 +67,15 @@ def start(
     hooks.require(private.HOOKS)
     spec = guarding.spec_for(guard_tasks, wait_s)
     with task_context.starting:
-        context = _start(chosen, arguments, timeout_s, wait_s)
+        context = _start(chosen, arguments, timeout_s, wait_s, is_guarded=bool(spec))
         if spec:
             guarding.guard_job(spec)
     return context
 
 
-def _start(chosen: Selection, arguments: dict[str, Any], timeout_s: float | None, wait_s: float | None) -> Any:
+def _start(
+    chosen: Selection, arguments: dict[str, Any], timeout_s: float | None, wait_s: float | None, *, is_guarded: bool
+) -> Any:
     ray_init = getattr(ray.init, "raygpu_original", ray.init)  # under `raygpu run`, ray.init leads here
     from_flags = GpuSpec(**driver.flags.values)
     chosen = _overridden(chosen, from_flags, arguments)
@@ -97,9 +99,11 @@ def _start(chosen: Selection, arguments: dict[str, Any], timeout_s: float | None
         return context
     if for_job == Selection():
         return ray_init(**arguments)
-    own = dict(arguments.get("runtime_env") or {})
-    variables = {**(own.get("env_vars") or {}), **job.for_children(for_job)}
-    context = ray_init(**{**arguments, "runtime_env": {**own, "env_vars": variables}})
+    if not is_guarded:  # the guard sets the variables itself
+        own = dict(arguments.get("runtime_env") or {})
+        variables = {**(own.get("env_vars") or {}), **job.for_children(for_job)}
+        arguments = {**arguments, "runtime_env": {**own, "env_vars": variables}}
+    context = ray_init(**arguments)
     job.set_for_job(for_job)
     return context
 

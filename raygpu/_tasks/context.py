@@ -18,6 +18,8 @@ class GuardedJob:
     check: str
     is_limited: bool
     """Whether the cluster may own cards that the job must not use."""
+    variables: dict[str, str] = field(default_factory=dict)
+    """For each worker's environment. In a runtime_env they would cost every new process half a second."""
     fetch: str = ""
     """The Python that brings raygpu's code to a process."""
 

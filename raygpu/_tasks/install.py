@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from collections.abc import Callable
 from importlib import import_module
@@ -35,6 +36,7 @@ def in_worker(*fields: Any) -> None:
     from raygpu._tasks import unreserved
 
     install(job := GuardedJob(*fields))
+    os.environ.update(job.variables)
     if job.is_limited:
         unreserved.confine()
     unreserved.watch()
