@@ -16,6 +16,7 @@ _GPU = {
     "utilization": int,
     "compute_mode": {"default", "exclusive_process", "prohibited"},
     "mig": bool,
+    "no_process_utilization": bool,
     "lost": bool,
     "ecc_corrected": int,
     "ecc_uncorrected": int,

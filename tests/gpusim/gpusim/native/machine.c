@@ -197,10 +197,12 @@ void gpusim_usage(const Machine *m, int index, Usage *u) {
         int fd = open_state(m, index, e->d_name + n, O_RDONLY);
         if (read(fd, line, sizeof line - 1) > 0 && alive(pid, strtoull(line, &rest, 10))) {
             hold(u, pid, strtoull(rest, &rest, 10), 0);
-            u->busy |= now() - strtod(rest, &rest) < 1.5;
+            int busy = now() - strtod(rest, &rest) < 1.5;
             u->spinning += strtol(rest, &rest, 10);
             double spun_s = strtod(rest, &rest);
-            if (now() - strtod(rest, NULL) < 1) u->spun_s += spun_s;
+            if (now() - strtod(rest, NULL) >= 1) spun_s = 0;
+            u->busy |= busy, u->spun_s += spun_s;
+            u->holder[u->count - 1].busy_s = busy ? 1 : spun_s;
         }
         close(fd);
     }

@@ -26,7 +26,7 @@ typedef struct {
     int count, busy, spinning;
     double spun_s; /* in the last second */
     unsigned long long used;
-    struct { unsigned pid, mps; unsigned long long bytes; } holder[MAX_HOLDERS];
+    struct { unsigned pid, mps; unsigned long long bytes; double busy_s; } holder[MAX_HOLDERS];
 } Usage;
 
 void gpusim_load(Machine *m);
