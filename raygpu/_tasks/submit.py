@@ -7,9 +7,6 @@ import functools
 import logging
 import os
 import pickle
-import sys
-import tempfile
-import threading
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -23,6 +20,7 @@ from raygpu._core.capacity import Request, with_accelerator
 from raygpu._core.tasks.calls import MOST_MOVES, Call, Queued
 from raygpu._devices.mask import MASK
 from raygpu._ray.mailbox import NODE_ID
+from raygpu._ray.quiet import without_restart_alarm
 from raygpu._tasks import arrival, news, own_actors, twins
 from raygpu._tasks.context import context
 from raygpu._tasks.install import WAITS_FOR_MOVES
@@ -30,7 +28,6 @@ from raygpu._tasks.install import WAITS_FOR_MOVES
 Submit = Callable[..., Any]
 _WINDOW = 256
 _RAYS_RETRIES = 3
-_first_actor = threading.Lock()
 
 
 def task(submit: Submit, remote: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any]) -> Any:
@@ -62,7 +59,7 @@ def actor(submit: Submit, remote: Any, args: tuple[Any, ...], kwargs: dict[str, 
         "max_task_retries": options.get("max_task_retries") or WAITS_FOR_MOVES,
     }
     send = functools.partial(submit, twins.of_actor(remote), **options | changes)
-    with _without_rays_warning(), _without_rays_advice(restarts):
+    with without_restart_alarm(), _without_rays_advice(restarts):
         handle = _send(send, arrival.Order(call := _call("actor", name, restarts, options)), args, kwargs)
     own_actors.add(call, handle._actor_id.hex())
     return handle
@@ -151,26 +148,6 @@ def _end_of(result: Any) -> list[Any]:
     if isinstance(result, ray.ObjectRefGenerator):
         return [result.completed()]
     return result[:1] if isinstance(result, list) else [result] * (result is not None)
-
-
-@contextlib.contextmanager
-def _without_rays_warning() -> Iterator[None]:
-    """Once in a process, Ray's C++ warns of an actor that has both restarts and a future among its arguments.
-
-    Here both are raygpu's. Whatever else is written meanwhile is passed on.
-    """
-    if not _first_actor.acquire(blocking=False):
-        yield
-        return
-    with tempfile.TemporaryFile() as kept, open(os.dup(2), "wb") as stderr:
-        sys.stderr.flush()
-        os.dup2(kept.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(stderr.fileno(), 2)
-            kept.seek(0)
-            stderr.writelines(line for line in kept if b"has constructor arguments in the object store" not in line)
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ from raygpu._ray.shipping import shipped
 from raygpu._worker import train_function, work
 from raygpu._worker.context import context
 from raygpu.errors import RayGpuError
-from raygpu.train import _private
+from raygpu.train import _false_alarms, _private
 from raygpu.train._scaling import request_for, shared_ranks
 
 _PATIENCE_S = 5.0  # after which the controller gets its loop back, so that it can hear a Ctrl-C
@@ -80,6 +80,7 @@ class Guard(
         self._group: Any = None
         self._launches: list[Launch] = []  # the whole group's, and one for each replica group that Ray has replaced
         self._errors: dict[int, Exception] = {}
+        _false_alarms.mend()
         module, _, name = _private.PLACEMENT_GROUP.partition(":")
         setattr(import_module(module), name, self._place)
 

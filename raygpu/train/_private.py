@@ -33,6 +33,10 @@ HOOKS = (
     f"{_EXECUTION}.worker_group:WorkerGroup.execute_async",
     f"{_EXECUTION}.worker_group:WorkerGroup.execute_single_async",
 )
+# Not every Ray has these. Without them, only a false alarm of Ray's may show.
+CLEANER = "ray.train.v2._internal.callbacks.placement_group_callback:PlacementGroupCleaner"
+IS_ALIVE = f"{_EXECUTION}.controller.placement_group_cleaner:is_actor_alive"
+WATCH_PREEMPTION = "ray.train.v2._internal.callbacks.preemption_callback:PreemptionCallback.after_worker_group_start"
 
 
 def replica_hooks() -> tuple[str, ...]:

@@ -1,0 +1,32 @@
+"""Keeping one false alarm of Ray's C++ off the screen."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+
+_first_actor = threading.Lock()
+
+
+@contextlib.contextmanager
+def without_restart_alarm() -> Iterator[None]:
+    """Once in a process, Ray logs an error for an actor with restarts whose arguments hold a future or a handle.
+
+    This is for an actor in which those are not the user's. Whatever else is written meanwhile is passed on.
+    """
+    if not _first_actor.acquire(blocking=False):
+        yield
+        return
+    with tempfile.TemporaryFile() as kept, open(os.dup(2), "wb") as stderr:
+        sys.stderr.flush()
+        os.dup2(kept.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+            kept.seek(0)
+            stderr.writelines(line for line in kept if b"has constructor arguments in the object store" not in line)
