@@ -77,8 +77,9 @@ def report(bench, variant):
     """Trials in a made-up report"""
     import pyarrow.fs
 
-    from raygpu._driver.report_file import ReportFile
-    from raygpu.cli import command, terminal, timeline  # noqa: F401  (imported before the clock starts)
+    from raygpu._driver.report_file import ReportFile, as_json
+    from raygpu._views import timeline  # noqa: F401  (imported before the clock starts)
+    from raygpu.cli import command, terminal  # noqa: F401
 
     record = made_up_report(int(variant))
     path, page = bench.folder / "raygpu-report.json", bench.folder / "page.html"
@@ -87,7 +88,9 @@ def report(bench, variant):
         command(["report", str(path), *arguments], standalone_mode=False)
 
     figures = {
-        "writing it, s": seconds(ReportFile(pyarrow.fs.LocalFileSystem(), str(bench.folder)).write, record),
+        "writing it, s": seconds(
+            lambda: ReportFile(pyarrow.fs.LocalFileSystem(), str(bench.folder)).write_bytes(as_json(record))
+        ),
         "the table, s": seconds(run),
         "the page, s": seconds(run, "--html", str(page)),
         "the page, MB": page.stat().st_size / 1e6,

@@ -56,6 +56,7 @@ FAULTS: dict[str, Kind] = {
     "check-timeout": Kind(Scope.MOMENT, "A CUDA call hung"),
     "cuda-error": Kind(Scope.MOMENT, "A CUDA call failed"),
     "gpu-unused": Kind(Scope.AFTERWARDS, "A reserved GPU was not used"),
+    "gpu-idle": Kind(Scope.AFTERWARDS, "A reserved GPU is nearly idle"),
     "late-setting": Kind(Scope.AFTERWARDS, "A CUDA setting came too late"),
     "wall-time": Kind(Scope.AFTERWARDS, "Packing distorts what goes by wall time"),
     "stalled": Kind(Scope.AFTERWARDS, "No progress is being made"),

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import json
-import math
-from collections import Counter
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -17,17 +15,21 @@ from pydantic import (
     model_validator,
 )
 
-from raygpu._devices.sizes import CONTEXT_ALLOWANCE, GIB, MIB, exact_size, rough_size
-from raygpu.errors import FAULTS, Finding, Outcome, listed, printable
+from raygpu._devices.sizes import GIB, exact_size
+from raygpu._views import frame, summary
+from raygpu.errors import FAULTS, Finding, Outcome, printable
 from raygpu.spec import GpuSpec
+
+if TYPE_CHECKING:
+    import pandas
 
 FILE_NAME = "raygpu-report.json"
 FORMAT_VERSION = 2
-MAX_BYTES = GIB  # a sweep of 100,000 trials takes about 50 MB
-_HEADROOM = 1.2
-_STEP = 256 * MIB
+MAX_BYTES = GIB  # a sweep of 100,000 long trials takes about 100 MB
+_GRACE_S = 30.0  # for slow storage, and clocks that differ
 
 _Time = Annotated[float, Field(ge=0, le=1e11)]
+_Percent = Annotated[float, Field(ge=0, le=100)]
 _Bytes = Annotated[int, Field(ge=0, le=1 << 60)]
 
 
@@ -48,6 +50,29 @@ class _Record(BaseModel):
         return findings
 
 
+class History(_Record):
+    """Steps of equal length, from the start of its attempt or run. None where nothing is known."""
+
+    step_s: Annotated[float, Field(gt=0, le=1e11)]
+    utilization: list[Annotated[int, Field(ge=0, le=100)] | None] = []
+    """Mean percent."""
+    memory: list[_Bytes | None] = []
+    """The most that NVML showed, contexts included."""
+
+
+class CardRecord(_Record):
+    """A whole card, whoever used it, for as long as the run had a worker there."""
+
+    node: str
+    node_id: str = ""
+    device: int | str
+    history: History
+    read_at: _Time = 0
+    utilization: _Percent | None = None
+    memory: _Bytes | None = None
+    """These three are the latest reading."""
+
+
 class CardUse(_Record):
     """One card that an attempt held. Sizes are in bytes."""
 
@@ -57,8 +82,9 @@ class CardUse(_Record):
     total_memory: _Bytes | None = None
     peak_memory: _Bytes | None = None
     used: Literal["yes", "no", "unknown"] = "unknown"
-    utilization: Annotated[float, Field(ge=0, le=100)] | None = None
-    """Mean percent. None where the card was shared, or NVML did not say."""
+    utilization: _Percent | None = None
+    history: History | None = None
+    """These two are of the attempt's own processes. None where NVML cannot tell those from others."""
 
 
 class Attempt(_Record):
@@ -86,6 +112,16 @@ class Attempt(_Record):
     """Restarts of the same trial, Train run or RLlib role before this attempt."""
     calls: Annotated[int, Field(ge=1)] = 1
     """More than one where this stands for a stretch of tasks or actors that went alike."""
+    calls_s: _Time | None = None
+    """The sum of their times."""
+
+    def held_s(self, now: float = 0) -> float:
+        """For how long it has held its cards. `now` ends one that still runs."""
+        return max((self.end or now) - self.start, 0) if self.calls_s is None else self.calls_s
+
+    def working_s(self, now: float = 0) -> float:
+        """The same, without the check."""
+        return max(self.held_s(now) - (self.check_s or 0) * self.calls, 0)
 
     @model_validator(mode="after")
     def _from_format_1(self) -> Attempt:
@@ -99,10 +135,14 @@ class RunRecord(_Record):
 
     start: _Time
     end: _Time | None = None
-    status: Literal["running", "finished", "failed", "interrupted"] = "running"
+    status: Literal["running", "finished", "failed", "interrupted", "lost"] = "running"
+    updated: _Time | None = None
+    heartbeat_s: _Time | None = None
+    """When its driver last wrote the file, and within what time it meant to do so again."""
     plan: str = ""
     findings: list[Finding] = []
     """What ended the run, or drew a warning."""
+    cards: list[CardRecord] = []
 
 
 class GpuReport(_Record):
@@ -134,57 +174,35 @@ class GpuReport(_Record):
             where = ".".join(map(str, first["loc"]))
             raise ValueError(printable(f"it is damaged: {where[:200]}: {first['msg'][:500]}")) from None
 
+    def mark_lost(self, now: float | None) -> None:
+        """End the runs whose drivers have died: those that another follows, or whose heartbeat is overdue.
+
+        With no `now`, another run is about to follow.
+        """
+        for run, following in zip_longest(self.runs, self.runs[1:]):
+            is_overdue = now and run.updated and now > run.updated + 2 * (run.heartbeat_s or 0) + _GRACE_S
+            if run.status != "running" or not (following or now is None or is_overdue):
+                continue
+            own = [each for each in self.attempts if not following or each.start < following.start]
+            run.status, run.end = "lost", max(run.updated or run.start, *(a.end or a.start for a in own), run.start)
+            for attempt in (each for each in own if each.outcome == "running"):
+                attempt.outcome, attempt.end = "stopped", run.end
+
     def summary(self) -> list[str]:
-        """A few lines on the cards used, the faults met and the memory needed."""
-        passed = [attempt for attempt in self.attempts if attempt.started and attempt.cards]
-        by_node: dict[tuple[str, str], dict[int | str, None]] = {}
-        for attempt in passed:
-            by_node.setdefault((attempt.node, attempt.node_id), {}).update({c.device: None for c in attempt.cards})
-        places = [
-            f"GPU {listed(sorted(cards, key=lambda each: (len(str(each)), str(each))), 16)} on {node}"
-            for (node, _), cards in by_node.items()
-        ]
-        lines = [f"{_who_ran(passed)} ran on {listed(places, 4, '; ')}."] if passed else []
-        if failed := _tally(
-            (each.findings[0].code, each) for each in self.attempts if each.findings and not each.started
-        ):
-            lines.append(f"Failed checks: {', '.join(f'{count} {code}' for code, count in failed.most_common())}.")
-        if codes := _tally(
-            (finding.code, each) for each in passed for finding in each.findings if each.outcome == "failed"
-        ):
-            lines.append(f"Failed in mid-run: {', '.join(f'{count} {code}' for code, count in codes.most_common())}.")
-        return list(map(printable, lines + self._on_memory(passed)))
+        """A few lines on the cards used, the GPU-hours, the faults met and the memory needed."""
+        return summary.lines(self)
 
-    def _on_memory(self, passed: list[Attempt]) -> list[str]:
-        cards = [card for attempt in passed for card in attempt.cards]
-        peak = max((card.peak_memory or 0 for card in cards), default=0)
-        if not peak:
-            return []
-        lines = [f"Peak GPU memory of a worker: {rough_size(peak)}."]
-        trials = [attempt for attempt in passed if attempt.worker.startswith("trial") and len(attempt.cards) == 1]
-        is_measured = self.spec.gpus_per_worker == "auto" and not self.spec.gpu_memory
-        if (
-            not is_measured
-            and len(trials) == len(passed) > 1
-            and 2 * sum(bool(card.peak_memory) for card in cards) > len(cards)
-        ):
-            need = math.ceil(peak * _HEADROOM / _STEP) * _STEP
-            fit = min(card.total_memory or 0 for card in cards) // (need + CONTEXT_ALLOWANCE)
-            if fit * max(attempt.share for attempt in trials) >= 2:
-                setting = f'gpus_per_worker="auto", gpu_memory="{exact_size(need)}"'
-                lines.append(f"Up to {fit} trials would fit on a card with {setting}.")
-        return lines
+    def to_dataframe(self) -> pandas.DataFrame:
+        """A row for each card of each attempt."""
+        import pandas
 
+        return pandas.DataFrame(list(frame.rows(self)), columns=frame.COLUMNS)
 
-def _tally(pairs: Iterable[tuple[str, Attempt]]) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for name, attempt in pairs:
-        counts[name] += attempt.calls
-    return counts
+    def _repr_html_(self) -> str:
+        from raygpu._views import timeline
 
+        return timeline.embedded(self)
 
-def _who_ran(attempts: list[Attempt]) -> str:
-    counts = _tally((each.worker.partition(" ")[0], each) for each in attempts)
-    if not counts.keys() <= {"task", "actor"}:
-        counts = Counter(worker=len({each.worker for each in attempts}))
-    return " and ".join(f"{count:,} {kind}{'s' * (count != 1)}" for kind, count in sorted(counts.items(), reverse=True))
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        """IPython keeps this beside the page, and `repr` has every reading."""
+        printer.text("\n".join(self.summary()) or "No worker has run on a GPU.")

@@ -56,7 +56,7 @@ class Group:
 class Cluster:
     """It is its own placer, and hands out the lowest free cards, as Ray does."""
 
-    is_steering = False
+    is_steering, is_idle, driver = False, False, ("node", 1)
 
     def __init__(self, allowed, clock):
         self.placer, self.clock, self.allowed = self, clock, list(allowed)

@@ -9,7 +9,7 @@ from task_model import Model
 from raygpu._core.tasks.turns import slots
 from raygpu._driver.rays_lines import RaysLines
 from raygpu._tasks import twins
-from raygpu.cli import timeline
+from raygpu._views import timeline
 
 
 def test_tasks_take_turns_on_the_allowed_cards_and_never_land_on_another():

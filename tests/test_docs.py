@@ -33,7 +33,7 @@ def test_every_fault_code_has_an_entry():
     ("page", "model"),
     [
         ("spec.md", raygpu.GpuSpec),
-        *(("report.md", getattr(report, name)) for name in ("GpuReport", "RunRecord", "Attempt", "CardUse")),
+        *(("report.md", getattr(report, name)) for name in ("GpuReport", "RunRecord", "Attempt", "CardUse", "History")),
     ],
 )
 def test_every_field_has_a_row(page, model):

@@ -65,13 +65,13 @@ def test_a_stored_report_of_format_1_opens_whole():
 def test_packing_is_suggested_only_when_more_trials_would_fit():
     small, large = (report(attempt(1, peak=peak), attempt(2, peak=peak)).summary() for peak in (2 * GIB, 9 * GIB))
     assert small[-1] == 'Up to 5 trials would fit on a card with gpus_per_worker="auto", gpu_memory="2560MiB".'
-    assert large == ["2 workers ran on GPU 0 on gpu-07.", "Peak GPU memory of a worker: 9.0 GiB."]
+    assert (large[0], large[-1]) == ("2 workers ran on GPU 0 on gpu-07.", "Peak GPU memory of a worker: 9.0 GiB.")
 
 
 def test_the_table_has_a_row_for_each_attempt_also_from_a_uri(tmp_path):
     (tmp_path / FILE_NAME).write_text(report(attempt(1), attempt(2, 3, 20, retries=1)).model_dump_json())
     rows = [" ".join(line.split()) for line in show(tmp_path.as_uri()).splitlines() if line.startswith("trial")]
-    assert rows[1] == "trial 2 gpu-07 3 +20.0 s 10.0 s - 1 1.0 GiB yes passed"
+    assert rows[1] == "trial 2 gpu-07 3 +20.0 s 10.0 s - 1 1.0 GiB - yes passed"
     assert len(rows) == 2
 
 
@@ -94,7 +94,7 @@ def test_the_page_has_a_lane_for_each_card_and_a_bar_for_each_attempt(tmp_path):
         ("ran odd", "12.5000%", "25.0000%", "16.0"),
         ("fault", "50.0000%", "25.0000%", "0.0"),
     ]
-    assert "busy 38%" in page
+    assert "held 38%" in page
     assert not [attributes for _, attributes in elements(page) if {"src", "href"} & attributes.keys()]
 
 

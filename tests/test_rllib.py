@@ -84,7 +84,8 @@ def test_the_local_learner_takes_the_pinned_card_and_stop_frees_it(sim):
     config = ppo().resources(num_gpus=1)  # which RLlib's default stack ignores
     algorithm = GpuAlgorithm(config, {"device_ids": [2]})
     assert isinstance(algorithm, PPO)
-    assert algorithm.train()["training_iteration"] == 1
+    result = algorithm.train()
+    assert (result["training_iteration"], result["raygpu/device"], result["raygpu/peak_memory"] > 0) == (1, 2, True)
     assert sim.cards() == sim.cards("compute", pid=os.getpid()) == {2}
     assert ray.available_resources()["GPU"] == 3
     assert (config.num_gpus, config.num_gpus_per_learner) == (1, 0)
@@ -256,7 +257,7 @@ def test_a_module_that_is_left_on_the_cpu_is_named():
 def test_remote_learners_heal_a_failed_start_on_the_pinned_cards(sim):
     sim.machine([{}, {}, {}, {"init": {"error": 100, "times": 1}}])
     algorithm = GpuAlgorithm(ppo(), {"num_workers": 2, "device_ids": [2, 3]})
-    algorithm.train()
+    assert algorithm.train()["raygpu/device"] == "2,3"
     assert "stop()" in str(fault("insufficient-resources", ppo(), {"num_workers": 1, "device_ids": [2, 3]}))
     algorithm.stop()
     assert sim.cards() == {2, 3}
@@ -453,7 +454,7 @@ def test_under_tune_a_subclass_with_its_own_resources_trains_on_that_gpu(sim, tm
     space = {**ppo().to_dict(), "lr": tune.grid_search([1e-3])}
     tuner = gpu_tuner(trainable, resources={"device_ids": [3]}, param_space=space, run_config=run_config(tmp_path))
     (result,) = tuner.fit()
-    assert result.metrics["device"] == "cuda"
+    assert (result.metrics["device"], result.metrics["raygpu/device"]) == ("cuda", 3)
     assert sim.cards() == {3}
     files = [path for path in (tmp_path / "sweep").glob("*/checkpoint_*/**/*") if path.is_file()]
     assert files
@@ -469,6 +470,6 @@ def test_under_tune_a_named_algorithm_with_a_remote_learner_stops_on_a_fault_and
     sim.reset()
     tuner = gpu_tuner.restore(str(tmp_path / "sweep"), "PPO", param_space=space)
     (result,) = tuner.fit()
-    assert result.metrics["training_iteration"] == 1
+    assert (result.metrics["training_iteration"], result.metrics["raygpu/device"]) == (1, 2)
     assert sim.cards() == {2}
     assert [each.started for each in tuner.gpu_report.attempts if "learner" in each.worker] == [False, True]

@@ -122,7 +122,8 @@ def test_names_folders_metrics_and_checkpoints_are_as_under_plain_ray(sim, make)
         files = sorted(str(path.relative_to(result.path)) for path in Path(result.path).rglob("*"))
         name = os.path.basename(result.path).partition(result.metrics["trial_id"])[0]
         files = [each for each in files if not each.startswith("events.")]
-        return name, sorted(result.metrics), result.metrics["score"], result.config, files
+        keys = sorted(each for each in result.metrics if not each.startswith("raygpu/"))
+        return name, keys, result.metrics["score"], result.config, files
 
     assert outcome(gpu_tuner, "ours") == outcome(tune.Tuner, "plain")
 

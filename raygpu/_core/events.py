@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
 
-from raygpu._devices.nvml import Card
+from raygpu._devices.nvml import Card, Level
 from raygpu.errors import Finding, Outcome, Phase
 
 FROM_WORKERS, FROM_SESSION = "workers", "session"
@@ -95,7 +95,6 @@ class Use:
 
     used: Literal["yes", "no", "unknown"]
     peak: int | None = None
-    utilization: float | None = None
 
 
 @dataclass(frozen=True)
@@ -131,6 +130,39 @@ class Sample(OfAttempt):
     stack: tuple[str, ...] = ()
     is_busy: bool = False
     """Whether one of its cards is."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A moment of a worker's, by its node's clock."""
+
+    time: float
+    cards: tuple[tuple[Level, Level], ...]
+    """For each, the worker's own part and the whole."""
+    doing: Literal["model", "input", "other", "nothing"] = "nothing"
+    """By the stack of the user's code."""
+    line: str = ""
+    allocations: int = 0
+    """Of torch's on the cards, since the reading before."""
+
+
+@dataclass(frozen=True)
+class Figures:
+    """What a worker has made of one card so far."""
+
+    device: int | str
+    peak: int | None = None
+    """Of torch's cache."""
+    utilization: float | None = None
+    """The mean of its own part."""
+
+
+@dataclass(frozen=True)
+class Readings(OfAttempt):
+    """Those since the last such event. The session passes it on to the record."""
+
+    readings: tuple[Reading, ...]
+    cards: tuple[Figures, ...]
 
 
 @dataclass(frozen=True)
@@ -214,7 +246,9 @@ class InnerTrainer:
     bundles: tuple[dict[str, float], ...] = ()
 
 
-WorkerEvent = Check | Usage | Sample | Load | Signs | Failed | AskedForCheckpoint | VariableSet | InnerTrainer
+WorkerEvent = (
+    Check | Usage | Sample | Readings | Load | Signs | Failed | AskedForCheckpoint | VariableSet | InnerTrainer
+)
 
 
 @dataclass(frozen=True)
@@ -267,5 +301,5 @@ class Warned:
     note: str = ""
 
 
-SessionEvent = Judged | Measured | Found | Ended | CallEnded | Said | Warned
+SessionEvent = Judged | Measured | Readings | Found | Ended | CallEnded | Said | Warned
 Emit = Callable[[SessionEvent], None]

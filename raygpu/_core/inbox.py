@@ -15,6 +15,7 @@ from raygpu._core.events import (
     InnerTrainer,
     Mailbox,
     OfAttempt,
+    Readings,
     Said,
     Sample,
     Signs,
@@ -139,6 +140,8 @@ class Inbox:
     def _from_started(self, worker: Worker, event: OfAttempt, arrived: float) -> None:
         if isinstance(event, Sample):
             worker.sample, worker.heard_at = event, arrived
+        elif isinstance(event, Readings):
+            self.running.saw_readings(worker, event, may_pack=bool(self.sweep and self.sweep.most_at_once != 1))
         elif isinstance(event, Signs):
             self.recovery.saw_signs(worker, event)
         elif isinstance(event, AskedForCheckpoint):

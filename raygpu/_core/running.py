@@ -12,8 +12,10 @@ from raygpu._core.events import (
     Device,
     Emit,
     Ended,
+    Figures,
     Found,
     Measured,
+    Readings,
     Said,
     Sample,
     Signs,
@@ -23,6 +25,7 @@ from raygpu._core.events import (
     Warned,
     fault_at,
 )
+from raygpu._core.idling import Stretch
 from raygpu._core.plan import Launch
 from raygpu._core.policy import CardKey
 from raygpu._devices.mask import MASK_VARIABLES
@@ -39,6 +42,7 @@ class Worker:
     launch: Launch
     heard_at: float
     sample: Sample | None = None
+    figures: tuple[Figures, ...] = ()
     signs: list[Signs] = field(default_factory=list)
     outcome: Outcome = "running"
     has_told_end: bool = False
@@ -62,6 +66,7 @@ class Running:
         """By key and role. One that has ended stays until its launch goes, as its card may yet have to be tried."""
         self._homes: dict[str, tuple[str, str]] = {}
         self._warned: set[str] = set()
+        self._stretches: dict[CardKey, Stretch] = {}
 
     def add(self, worker: Worker) -> None:
         roles = self._workers.setdefault(worker.check.key, {})
@@ -116,6 +121,29 @@ class Running:
         if findings and self._if_unused == "warn":
             self.once("gpu-unused", Warned(findings))
         return findings if self._if_unused == "error" else ()
+
+    def saw_readings(self, worker: Worker, event: Readings, *, may_pack: bool) -> None:
+        """`may_pack`: the run is a sweep whose trials could run side by side."""
+        worker.figures, check = event.cards, worker.check
+        self._emit(event)
+        if self._if_unused == "ignore" or not self._warned.isdisjoint(("gpu-unused", "gpu-idle")):
+            return
+        can_pack = may_pack and worker.launch.plan.gpus == 1 and not check.role
+        for position, device in enumerate(check.devices):
+            for reading in event.readings:
+                stretch = self._stretches.setdefault(key := (check.node_id, device.ray_id), Stretch(reading.time))
+                stretch.add(reading, position)
+                if not stretch.is_over:
+                    continue
+                del self._stretches[key]
+                if advice := stretch.advice(device.card, is_learner="learner" in check.role, can_pack=can_pack):
+                    self.note(worker, finding := worker.about(advice, devices=[device]))
+                    self.once(finding.code, Warned((finding,)))
+
+    def figures(self, launches: Iterable[Launch]) -> list[Figures]:
+        """Of their workers' cards, as last told."""
+        workers = [each for launch in launches for each in self.of(launch) if each.outcome == "running"]
+        return [each for w in workers for each in w.figures or (Figures(d.card.id) for d in w.check.devices)]
 
     def variable_set(self, event: VariableSet, worker: str) -> None:
         name, setting = event.name, f"{event.name}={reprlib.repr(event.value)}"

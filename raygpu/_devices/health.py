@@ -28,8 +28,6 @@ class Health:
         self._card = card
         self._events: Any = None
         self._levels: dict[str, int] = {} if card.ecc_errors is None else {_ECC: card.ecc_errors}
-        self.utilization: int | None = None
-        """In percent, at the last reading."""
 
     def news(self) -> list[str]:
         try:
@@ -38,8 +36,6 @@ class Health:
             return ["that the GPU is lost"] if error.value == nvml.GPU_IS_LOST else []
         if handle is None:
             return []
-        rates = query(pynvml.nvmlDeviceGetUtilizationRates, handle)
-        self.utilization = rates.gpu if rates else None
         signs = list(self._xids(handle))
         for sign, level in _levels(handle):
             if level > self._levels.setdefault(sign, level):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from raygpu._devices.sizes import rough_size
 from raygpu.errors import Finding, fault, printable
@@ -80,6 +80,13 @@ class Card:
     def id(self) -> int | str:
         """What people call it."""
         return self.index if self.index is not None else self.uuid or "?"
+
+
+class Level(NamedTuple):
+    utilization: float | None = None
+    """In percent."""
+    memory: int | None = None
+    """In bytes, contexts included."""
 
 
 @dataclass(frozen=True)
@@ -226,35 +233,40 @@ def _card(index: int, lost: tuple[int, ...]) -> Card:
         return Card(index, lost=error.value in lost)
 
 
-def _described(card: Card, handle: Any) -> Card:
-    # The first version of the call, which is all that drivers before 510 have, counts the driver's reserve as used.
-    memory = query(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
-    memory = memory or query(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    processes = [
+def memory(handle: Any) -> Any:
+    """The first version of the call, which is all that drivers before 510 have, counts the driver's reserve as used."""
+    newer = query(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+    return newer or query(pynvml.nvmlDeviceGetMemoryInfo, handle)
+
+
+def processes(handle: Any) -> list[Any]:
+    return [
         *(query(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()),
         *(query(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle) or ()),
     ]
+
+
+def _described(card: Card, handle: Any) -> Card:
+    sizes = memory(handle)
     mig_now, _ = query(pynvml.nvmlDeviceGetMigMode, handle) or (0, 0)
     return replace(
         card,
         uuid=query(pynvml.nvmlDeviceGetUUID, handle),
         name=query(pynvml.nvmlDeviceGetName, handle),
-        total=memory.total if memory else None,
-        free=memory.free if memory else None,
-        used=memory.used if memory else None,
+        total=sizes.total if sizes else None,
+        free=sizes.free if sizes else None,
+        used=sizes.used if sizes else None,
         capability=query(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
         compute_mode=_MODES.get(query(pynvml.nvmlDeviceGetComputeMode, handle), "default"),
         ecc_errors=ecc_errors(handle),
         mig=bool(mig_now),
-        holders=tuple(dict.fromkeys(_holders(processes))),
+        holders=tuple(dict.fromkeys(_holders(processes(handle)))),
         displays=_holders(query(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle)),
     )
 
 
-def _holders(processes: list[Any] | None) -> tuple[Holder, ...]:
-    return tuple(
-        Holder(each.pid, each.usedGpuMemory, _command(each.pid), _parents(each.pid)) for each in processes or ()
-    )
+def _holders(entries: list[Any] | None) -> tuple[Holder, ...]:
+    return tuple(Holder(each.pid, each.usedGpuMemory, _command(each.pid), _parents(each.pid)) for each in entries or ())
 
 
 def _parents(pid: int) -> tuple[int, ...]:

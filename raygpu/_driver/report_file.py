@@ -26,6 +26,7 @@ class WholeFile:
     def __init__(self, filesystem: Any, folder: str, name: str) -> None:
         self._filesystem = filesystem
         self.path = posixpath.join(folder, name)
+        self.is_local = filesystem.type_name == "local"
         self._can_move = True
 
     def read_bytes(self, most: int) -> bytes | None:
@@ -86,9 +87,9 @@ class ReportFile(WholeFile):
                 shutil.copyfileobj(old, new)
         return aside
 
-    def write(self, report: GpuReport) -> None:
-        try:
-            data = report.model_dump_json().encode()
-        except ValueError:  # Pydantic is five times as fast, but refuses the surrogates of a name that is not UTF-8
-            data = json.dumps(report.model_dump()).encode()
-        self.write_bytes(data)
+
+def as_json(report: GpuReport) -> bytes:
+    try:
+        return report.model_dump_json().encode()
+    except ValueError:  # Pydantic is five times as fast, but refuses the surrogates of a name that is not UTF-8
+        return json.dumps(report.model_dump()).encode()

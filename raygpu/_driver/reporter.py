@@ -1,4 +1,4 @@
-"""Where a session's events end up: the log, warnings, the report, and its file."""
+"""Where a session's events end up: the log, warnings, metrics, the report, and its file."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ import ray
 import raygpu
 from raygpu._core.events import Said, SessionEvent, Warned
 from raygpu._core.record import Record
-from raygpu._driver.report_file import ReportFile
+from raygpu._driver.metrics import Metrics
+from raygpu._driver.report_file import ReportFile, as_json
 from raygpu._log import say
 from raygpu.errors import RayGpuError, RayGpuWarning
 from raygpu.spec import GpuSpec
 
-_SAVE_EVERY_S = 30.0
+_SAVE_LOCAL_S, _SAVE_REMOTE_S = 1.0, 5.0
+_HEARTBEAT_S = 15.0
 _SAVE_SHARE = 0.01  # of the run's time at most, so that the cost stays linear however long the report grows
 
 
@@ -49,16 +51,18 @@ class Reporter:
         self.report = self._record.report
         self._file: ReportFile | None = None
         self._save_failed = False
-        self._next_save = time.monotonic() + _SAVE_EVERY_S
-        self._lock = threading.Lock()
+        self._metrics = Metrics()
+        self._has_news, self._pause_s = False, 0.0
+        self._recording, self._writing, self._closed = threading.RLock(), threading.Lock(), threading.Event()
         self.keeps_raised_warnings = False
         """For a run that has no call of the user's to raise them in."""
         self.raised_warning: RayGpuWarning | None = None
 
     def emit(self, event: SessionEvent) -> None:
-        self._record.add(event)
-        if time.monotonic() > self._next_save:
-            self._save()
+        with self._recording:
+            self._record.add(event)
+            self._has_news = True
+        self._metrics.add(event)
         if isinstance(event, Said):
             say(event.text)
         elif isinstance(event, Warned):
@@ -85,6 +89,7 @@ class Reporter:
         else:
             self._file = file
             self._save()
+            threading.Thread(target=self._keep_saving, name="raygpu-report", daemon=True).start()
 
     def _continue(self, file: ReportFile) -> None:
         try:
@@ -93,25 +98,42 @@ class Reporter:
             say(f"the earlier report is kept as {file.set_aside()}, as {error}.")
             return
         if earlier:
-            self._record.follow(earlier)
+            with self._recording:
+                self._record.follow(earlier)
+
+    def _keep_saving(self) -> None:
+        """In a thread, so that slow storage holds up no run, and a quiet run still shows that its driver lives."""
+        while not self._closed.wait(self._pause_s):
+            if self._has_news or time.time() - (self._record.run.updated or 0) >= _HEARTBEAT_S:
+                self._save()
 
     def _save(self) -> None:
         if self._file is None:
             return
-        began = time.monotonic()
-        with self._lock:
+        with self._writing:
+            began = time.monotonic()
             try:
-                self._file.write(self.report)
+                with self._recording:
+                    run, self._has_news = self._record.run, False
+                    run.updated, run.heartbeat_s = time.time(), max(_HEARTBEAT_S, self._pause_s)
+                    data = as_json(self.report)
+                self._file.write_bytes(data)
             except Exception as error:  # as above
                 if not self._save_failed:
                     say(f"the report could not be written to {self._file.path}: {error}")
                 self._save_failed = True
             else:
                 self._save_failed = False
-        self._next_save = time.monotonic() + max(_SAVE_EVERY_S, (time.monotonic() - began) / _SAVE_SHARE)
+            least_s = _SAVE_LOCAL_S if self._file.is_local else _SAVE_REMOTE_S
+            # One slow write must not make the next overdue, so the pause grows no faster than a reader allows for.
+            most_s = 2 * max(_HEARTBEAT_S, self._pause_s)
+            self._pause_s = min(max(least_s, (time.monotonic() - began) / _SAVE_SHARE), most_s)
 
     def close(self, error: BaseException | None, *, interrupted: bool = False) -> None:
-        self._record.close(time.time(), error, interrupted=interrupted)
+        self._closed.set()
+        with self._recording:
+            self._record.close(time.time(), error, interrupted=interrupted)
+        self._metrics.close(error.findings if isinstance(error, RayGpuError) else ())
         self._save()
         if not isinstance(error, RayGpuError):
             for line in self.report.summary():

@@ -18,6 +18,7 @@ from raygpu._devices.health import Health
 from raygpu._worker import closing, explanations, stack
 from raygpu._worker.load import Gauge
 from raygpu._worker.progress import Progress
+from raygpu._worker.readings import Reader
 from raygpu._worker.usage import EARLY_REPORTS, Meter
 from raygpu.errors import Outcome
 
@@ -52,6 +53,7 @@ class Monitor:
         self._plan, self._check, self._tell, self._reports = plan, check, tell, reports
         self._meter = Meter(check.devices, sees_others=check.sees_others)
         self.progress = Progress(self._meter, reports, plan.stall_s)
+        self.reader = Reader(plan, check, self._meter, self.progress)
         self._healths = {
             each: Health(replace(each.card, ecc_errors=None) if is_repeat else each.card) for each in check.devices
         }
@@ -98,6 +100,7 @@ class Monitor:
                 if time.monotonic() >= due:
                     due = time.monotonic() + min(_HEALTH_S, self._plan.sample_s)
                     self._read_health()
+                    self._read_activity()
                     self._tell_strays()
                 # Until the cards are seen in use, a library that takes memory only for a moment must not be missed.
                 is_open = self._plan.watch_use and not self._meter.look()
@@ -116,12 +119,17 @@ class Monitor:
 
     def _read_health(self) -> None:
         with self._reading:
-            for position, (device, health) in enumerate(self._healths.items()):
+            for device, health in self._healths.items():
                 if signs := health.news():
                     self._tell(Signs(self._check.attempt, device, tuple(dict.fromkeys(signs))))
-                self._meter.saw_utilization(position, health.utilization)
-                if health.utilization != 0:
-                    self.progress.busy_at = time.monotonic()
+
+    def _read_activity(self) -> None:
+        for position, (_, whole) in enumerate(self.reader.read().cards):
+            self._meter.saw_utilization(position, whole.utilization)
+            if whole.utilization != 0:
+                self.progress.busy_at = time.monotonic()
+        if not self._stopped.is_set() and (news := self.reader.news()):
+            self._tell(news)
 
     def _tell_strays(self) -> None:
         if not self._told_strays and self._meter.strays():
@@ -154,6 +162,8 @@ class Monitor:
                 if self._check.devices:
                     # This comes first, as the kernel would count as use.
                     usage = self.usage("failed" if self.has_raised else outcome, conclusive=conclusive)
+                    if news := self.reader.news(is_last=True):
+                        (tell or self._tell)(news)
                     if tries_card and not self.suspects_card and (failed := closing.try_cards(self._plan, self._check)):
                         self._report(failed, tell or self._tell)
                     (tell or self._tell)(usage)

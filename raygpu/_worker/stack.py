@@ -31,6 +31,14 @@ def text(thread: int | None) -> tuple[str, ...]:
     return _shortened(lines)
 
 
+def own_line(frames: list[tuple[FrameType, int]]) -> str:
+    """The innermost one that is not of Python or an installed package. Empty if there is none."""
+    for frame, line in reversed(frames):
+        if not re.search(r"-packages/|/lib/python3|/raygpu/|^<frozen", name := frame.f_code.co_filename):
+            return f"{name}, line {line}"
+    return ""
+
+
 def _shortened(lines: list[str]) -> tuple[str, ...]:
     """From the user's own function on. Python's, Ray's and raygpu's frames around it say nothing."""
     first = next((n for n, line in enumerate(lines) if not re.search(r'/(ray|raygpu)/|/threading\.py"', line)), 0)

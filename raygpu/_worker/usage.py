@@ -15,6 +15,7 @@ import psutil
 
 from raygpu._core.events import Device, Use
 from raygpu._devices import nvml
+from raygpu._devices.activity import is_ours
 from raygpu._devices.nvml import Card
 from raygpu._devices.sizes import MIB
 from raygpu._worker import probe
@@ -42,26 +43,18 @@ class _Metered:
     least: int | None = None
     growth: int = 0
     """`least` and `growth` are of the memory that NVML shows."""
-    percents: int = 0
     readings: int = 0
-    first_percent: int = 0
+    was_busy: bool = False
 
     def use(self, *, elsewhere: bool, has_library: bool) -> Use:
         now = _counters(self.device.ordinal)
-        is_alone = not self.device.card.holders or {each.pid for each in self.device.card.holders} == {os.getpid()}
-        utilization = self.percents / self.readings if self.readings and is_alone else None
         if self.is_used:
-            return Use("yes", now[2] or None, utilization)
+            return Use("yes", now[2] or None)
         was_reset = now[0] < self.baseline[0]
         is_blind = self.least is None and (has_library or not self.baseline[0])
         # A library that is only imported leaves no trace. One that ran has loaded kernels, or has kept the card busy.
-        has_trace = self.growth > _NOISE or (has_library and bool(self.growth or self._was_busy))
-        return Use("unknown" if elsewhere or was_reset or is_blind or has_trace else "no", None, utilization)
-
-    @property
-    def _was_busy(self) -> bool:
-        """The first reading may show the check's own kernel."""
-        return self.percents > self.first_percent
+        has_trace = self.growth > _NOISE or (has_library and bool(self.growth or self.was_busy))
+        return Use("unknown" if elsewhere or was_reset or is_blind or has_trace else "no")
 
 
 class Meter:
@@ -81,11 +74,15 @@ class Meter:
         own = [each.device.ordinal for each in self._cards]
         return tuple(n for n in range(sys.modules["torch"].cuda.device_count()) if n not in own and _counters(n)[0])
 
-    def saw_utilization(self, position: int, percent: int | None) -> None:
+    def peaks(self) -> list[int | None]:
+        self._by_torch()
+        return [(_counters(each.device.ordinal)[2] or None) if each.is_used else None for each in self._cards]
+
+    def saw_utilization(self, position: int, percent: float | None) -> None:
+        """The first reading may show the check's own kernel."""
         if percent is not None:
             card = self._cards[position]
-            card.first_percent = card.first_percent if card.readings else percent
-            card.percents, card.readings = card.percents + percent, card.readings + 1
+            card.was_busy, card.readings = card.was_busy or bool(card.readings and percent), card.readings + 1
 
     def read(self) -> tuple[Use, ...]:
         """It waits for NVML only briefly, as the worker's own thread calls this."""
@@ -97,7 +94,7 @@ class Meter:
     def child_holds_card(self) -> bool:
         """Or may hold one. A child that only logs or loads data does not."""
         holders = {holder.pid for each in self._cards for holder in nvml.refreshed(each.device.card, _NVML_S).holders}
-        if ours := set(filter(_is_ours, holders)):
+        if ours := set(filter(is_ours, holders)):
             return ours != {os.getpid()}
         return len(holders) != probe.is_started() and self._had_helper()  # NVML shows the host's pids, or none
 
@@ -140,14 +137,8 @@ def _counters(ordinal: int) -> tuple[int, int, int]:
 def _held(card: Card) -> int | None:
     """Memory on the card that may be this worker's: all of it, unless NVML's pids are of this namespace."""
     if any(holder.pid == os.getpid() for holder in card.holders):
-        return sum(holder.used or 0 for holder in card.holders if _is_ours(holder.pid))
+        return sum(holder.used or 0 for holder in card.holders if is_ours(holder.pid))
     return None if card.total is None or card.free is None else card.total - card.free
-
-
-def _is_ours(pid: int) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return pid == os.getpid() or any(each.pid == os.getpid() for each in psutil.Process(pid).parents())
-    return False
 
 
 def _children_cpu_s() -> float:

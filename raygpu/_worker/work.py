@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from raygpu._core.columns import result_columns
 from raygpu._worker.context import context
 from raygpu._worker.monitor import Call, Tell
 from raygpu.errors import Outcome
@@ -39,3 +40,9 @@ def end_trial(**details: Any) -> None:
 def doubts_card() -> bool:
     """Whether earlier work in this process has ended in a way that puts its cards in doubt."""
     return context.suspects_card
+
+
+def columns() -> dict[str, Any]:
+    """For a result of this process's."""
+    monitor = context.passed.monitor if context.passed else None
+    return result_columns(monitor.reader.figures() if monitor else ())

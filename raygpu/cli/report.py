@@ -1,10 +1,12 @@
-"""`raygpu report`: a run's record, as a table or a page."""
+"""`raygpu report`: a run's record, as a table, a live view, a page or JSON."""
 
 from __future__ import annotations
 
+import json
 import os
 import posixpath
 import re
+import time
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -13,45 +15,63 @@ from typing import TYPE_CHECKING
 import click
 
 from raygpu._devices.sizes import MIB, rough_size
+from raygpu._views.parts import all_findings, duration, heading, last_news, outcome, worker
 from raygpu.errors import FAULTS, describe, printable
 
 if TYPE_CHECKING:
     from raygpu.report import GpuReport
 
-_HEADER = ("Worker", "Node", "GPU", "Start", "Ran", "Check", "Retries", "Peak", "Used", "Outcome")
+_HEADER = ("Worker", "Node", "GPU", "Start", "Ran", "Check", "Retries", "Peak", "Busy", "Used", "Outcome")
 
 
 @click.command()
 @click.argument("run_folder")
 @click.option("--html", metavar="FILE", help="Write one self-contained page with a timeline, in place of the table.")
-def report(run_folder: str, html: str | None) -> None:
-    """Show which worker of a run had which card, and what went wrong.
+@click.option("--watch", is_flag=True, help="Show a row for each card, and keep it current until the run ends.")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+def report(run_folder: str, html: str | None, watch: bool = False, as_json: bool = False) -> None:
+    """Show which worker of a run has or had which card, how busy it is, and what went wrong.
 
     RUN_FOLDER is a path or a storage URI; the report file itself will do too.
     """
-    from raygpu.cli import timeline
+    from raygpu._views import timeline
+    from raygpu.cli import live
     from raygpu.report import FILE_NAME
 
+    if watch + as_json + (html is not None) > 1:
+        raise click.UsageError("give only one of --html, --watch and --json.")
     path, mark, options = run_folder.partition("?") if "://" in run_folder else (os.path.expanduser(run_folder), "", "")
     title = _without_credentials(path if "://" in path else run_folder)
     if not (os.path.isfile(path) or path.endswith(FILE_NAME)):
         path = posixpath.join(path, FILE_NAME)
     shown = _without_credentials(path)
-    try:
-        record = _read(path + mark + options)
-    except FileNotFoundError:
-        raise click.ClickException(f"there is no {shown!r}. Give the run's folder, STORAGE_PATH/NAME.") from None
-    except (OSError, ValueError) as error:
-        raise click.ClickException(f"cannot read {shown!r}: {printable(_without_credentials(str(error)))}") from None
-    if html is None:
+
+    def read() -> GpuReport | None:
+        try:
+            record = _read(path + mark + options)
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            reason = printable(_without_credentials(str(error)))
+            raise click.ClickException(f"cannot read {shown!r}: {reason}") from None
+        record.mark_lost(time.time())
+        return record
+
+    if watch:
+        live.watch(read, shown)
+    elif (record := read()) is None:
+        raise click.ClickException(f"there is no {shown!r}. Give the run's folder, STORAGE_PATH/NAME.")
+    elif as_json:
+        click.echo(json.dumps(record.model_dump()))
+    elif html is None:
         _show(record)
-        return
-    try:
-        if os.path.exists(html) and os.path.exists(path) and os.path.samefile(html, path):
-            raise click.ClickException(f"{html!r} is the report itself; choose another name for the page.")
-        Path(html).write_text(timeline.page(record, title), encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise click.ClickException(f"cannot write {html!r}: {error.strerror}") from None
+    else:
+        try:
+            if os.path.exists(html) and os.path.exists(path) and os.path.samefile(html, path):
+                raise click.ClickException(f"{html!r} is the report itself; choose another name for the page.")
+            Path(html).write_text(timeline.page(record, title), encoding="utf-8", errors="replace")
+        except OSError as error:
+            raise click.ClickException(f"cannot write {html!r}: {error.strerror}") from None
 
 
 def _without_credentials(text: str) -> str:
@@ -75,9 +95,8 @@ def _read(path: str) -> GpuReport:
 
 
 def _rows(record: GpuReport) -> Iterator[tuple[object, ...]]:
-    from raygpu.cli.timeline import duration, outcome, worker
-
     origin = min((each.start for each in record.runs), default=0)
+    now = max(map(last_news, record.runs), default=0)
     for each in sorted(record.attempts, key=lambda attempt: attempt.start):
         peak = max((card.peak_memory or 0 for card in each.cards), default=0)
         yield (
@@ -85,18 +104,19 @@ def _rows(record: GpuReport) -> Iterator[tuple[object, ...]]:
             each.node,
             ",".join(str(card.device) for card in each.cards),
             f"+{duration(each.start - origin)}",
-            duration(each.end - each.start) if each.end and each.started else None,
+            duration((each.end or now) - each.start) if each.started and (each.end or now > each.start) else None,
             None if each.check_s is None else duration(each.check_s),
             each.retries,
             rough_size(peak) if peak else None,
+            ",".join(f"{card.utilization:.0f}%" for card in each.cards if card.utilization is not None),
             ",".join(card.used for card in each.cards) if each.started else None,
             outcome(each),
         )
 
 
 def _show(record: GpuReport) -> None:
+    from raygpu.cli import live
     from raygpu.cli.terminal import console, show, show_table
-    from raygpu.cli.timeline import all_findings, heading
 
     out = console()
     versions = ", ".join(f"{name} {version}" for name, version in record.versions.items())
@@ -105,8 +125,13 @@ def _show(record: GpuReport) -> None:
         show(out, printable(f"{heading(run)}. {run.plan}".strip()))
     show(out)
     if record.attempts:
-        show_table(out, _HEADER, _rows(record), {**dict.fromkeys([*FAULTS, "failed"], "red"), "gpu-unused": "yellow"})
+        styles = {**dict.fromkeys([*FAULTS, "failed"], "red"), "gpu-unused": "yellow", "gpu-idle": "yellow"}
+        show_table(out, _HEADER, _rows(record), styles)
+        show(out)
+    if live.is_running(record) and (cards := list(live.rows(record))):
+        show_table(out, live.HEADER, cards, {})
         show(out)
     if findings := all_findings(record):
         show(out, f"{describe(findings, most=20)}\n")
-    show(out, "\n".join(record.summary()) or "No worker ran on a GPU.")
+    nobody = "No worker is on a GPU yet." if live.is_running(record) else "No worker ran on a GPU."
+    show(out, "\n".join(record.summary()) or nobody)

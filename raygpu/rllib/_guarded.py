@@ -149,6 +149,10 @@ def guarded(base: Any, builder: Builder) -> Any:
                 roles.trained()
             return result
 
+        def log_result(self, result: Any) -> None:
+            result.update(self._raygpu_roles.columns())
+            super().log_result(result)
+
         def add_module(self, *args: Any, **kwargs: Any) -> Any:
             with looking(self):
                 return super().add_module(*args, **kwargs)

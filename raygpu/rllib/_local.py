@@ -10,13 +10,14 @@ import contextlib
 import math
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 import ray
 
 from raygpu._core.capacity import Request, one_card, with_accelerator
 from raygpu._core.checks import crashed
-from raygpu._core.events import Check, Device, Fault, WorkerEvent
+from raygpu._core.events import Check, Device, Fault, Figures, WorkerEvent
 from raygpu._core.plan import Launch, Plan
 from raygpu._devices import libcuda
 from raygpu._devices.environment import set_variables
@@ -29,6 +30,7 @@ from raygpu._placement import steering
 from raygpu._ray import private
 from raygpu._worker import assignment, numbering, probe
 from raygpu._worker import check as worker
+from raygpu._worker.context import context
 from raygpu._worker.cuda_check import CudaCheck
 from raygpu._worker.monitor import Monitor
 from raygpu._worker.usage import EARLY_REPORTS
@@ -63,6 +65,11 @@ class LocalLearner:
             self._session.raise_error()
         if fault := self.fault():
             raise fault
+
+    def figures(self) -> Sequence[Figures]:
+        """Inside a task or trial, they are those of that process's own check."""
+        monitor = self.monitor or (context.passed.monitor if context.passed else None)
+        return monitor.reader.figures() if monitor else [Figures(each.card.id) for each in self.devices]
 
     def fault(self) -> RayGpuError | None:
         """Waits for the verdict on a failure. CUDA cannot start anew in this process, so nothing restarts."""

@@ -6,10 +6,12 @@ import contextlib
 import copy
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import ray
 
 from raygpu._core.capacity import Request, with_accelerator
+from raygpu._core.columns import result_columns
 from raygpu._core.plan import Launch, Plan
 from raygpu._driver.context import driver
 from raygpu._driver.listener import Listener
@@ -153,6 +155,11 @@ class OwnRoles(Roles):
             self._session.read()
             if self._local:
                 self._local.trained()
+
+    def columns(self) -> dict[str, Any]:
+        with self._lock:
+            remote = self._session.running.figures(self._started)
+        return result_columns([*(self._local.figures() if self._local else ()), *remote])
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:

@@ -79,6 +79,10 @@ class Roles:
     def trained(self) -> None:
         """An iteration has ended."""
 
+    def columns(self) -> dict[str, Any]:
+        """For an iteration's result. A trial's are added as for any other trainable."""
+        return {}
+
     def calling(self) -> AbstractContextManager[None]:
         """For a call of the user's on the algorithm."""
         return nullcontext()

@@ -14,6 +14,7 @@ from ray.exceptions import RayTaskError
 from ray.tune.experiment import Trial
 from ray.tune.utils import flatten_dict
 
+from raygpu._core.columns import result_columns
 from raygpu._core.plan import Launch
 from raygpu._driver.run import Run
 from raygpu.errors import RayGpuError
@@ -56,6 +57,9 @@ class RestartingController(Controller):
         ray_method: Any = super()._on_training_result
         launch = self._launch_of(trial)
         self._session.reported(launch)
+        if any(each.check.role for each in self._session.running.of(launch)):  # RLlib's remote learners and runners
+            for each in result if isinstance(result, list) else [result]:
+                each.update(result_columns(self._session.running.figures([launch])))
         events = (result[-1] if isinstance(result, list) else result).pop(EVENTS, None)
         if events is None:
             ray_method(trial, result)

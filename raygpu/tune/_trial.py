@@ -39,6 +39,7 @@ def checked(trainable: Any) -> Any:
 
         base = for_trial(trainable)
 
+    columns = shipped(work.columns)
     verdicts, leftovers, fresh_process = shipped(worker.last_verdicts), shipped(Leftovers), FRESH_PROCESS
     events_key, last_keys = EVENTS, (DONE, RESULT_DUPLICATE)
     is_function, early = issubclass(trainable, FunctionTrainable), EARLY_REPORTS
@@ -93,6 +94,10 @@ def checked(trainable: Any) -> Any:
             events: list[Any] = []
             finish("finished", conclusive=has_reported(self), tell=events.append)
             return {**result, events_key: events}
+
+        def log_result(self, result: Any) -> None:
+            result.update(columns())
+            super().log_result(result)
 
         def save(self, *args: Any, **kwargs: Any) -> Any:
             with call(in_this_thread=not is_function):

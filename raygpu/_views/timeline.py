@@ -1,4 +1,4 @@
-"""A report as one page: a lane for each card, and a bar for each attempt. It has no script, and loads nothing."""
+"""A report as one page: for each card, a bar for each attempt, and how busy and full it was. It loads nothing."""
 
 from __future__ import annotations
 
@@ -6,12 +6,16 @@ import heapq
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from datetime import datetime, timezone
 from html import escape
+from itertools import groupby
+from typing import TYPE_CHECKING
 
 from raygpu._devices.sizes import rough_size
-from raygpu.errors import Finding, describe
-from raygpu.report import Attempt, CardUse, GpuReport, RunRecord
+from raygpu._views.parts import all_findings, covered_s, duration, heading, last_news, outcome, worker
+from raygpu.errors import describe
+
+if TYPE_CHECKING:
+    from raygpu.report import Attempt, CardUse, GpuReport, History, RunRecord
 
 _ZOOMS = (1, 4, 16, 64, 256)
 _LANE_PX = 32
@@ -24,44 +28,30 @@ p { margin: 3px 0 } .quiet { color: #5a6675 } pre { white-space: pre-wrap; backg
 label { margin-right: 10px } .key { margin: 14px 12px 6px 0; display: inline-block }
 .key i { display: inline-block; width: 14px; height: 12px; margin: 0 5px -1px 10px; background: var(--c) }
 .chart { display: flex; margin-top: 8px } .names { flex: none; max-width: 35%; padding: 22px 12px 0 0 }
-.names div { height: 32px; margin-bottom: 6px; font-size: 12px; line-height: 16px; white-space: nowrap;
+.names div { height: 66px; margin-bottom: 12px; font-size: 12px; line-height: 16px; white-space: nowrap;
   overflow: hidden; text-overflow: ellipsis }
 .lanes { flex: 1; min-width: 0; overflow-x: auto } svg { display: block; width: calc(var(--zoom, 1) * 100%) }
-.lane { height: 32px; margin-bottom: 6px } .axis { height: 22px; font-size: 11px; fill: #5a6675 }
+.lane { height: 32px; margin-bottom: 2px } .axis { height: 22px; font-size: 11px; fill: #5a6675 }
 .lane, .idle { background: repeating-linear-gradient(135deg, #fff 0 4px, #dfe4ea 4px 6px) !important }
 .ran { --c: #2f74c0 } .ran.odd { --c: #5b97d8 } .unused { --c: #e9a21b } .held { --c: #8b95a1 } .fault { --c: #d11f2f }
 rect { fill: var(--c) } rect.fault { stroke: var(--c); stroke-width: 2px } rect:hover { fill: #111 }
-.failed { --c: #8e2a6b } .fine { display: none }
+.failed { --c: #8e2a6b } .fine { display: none } .levels { height: 32px; margin-bottom: 12px; background: #f4f6f8 }
+.utilization { --c: #6cc08b; fill: var(--c) } .key .memory { height: 2px; margin-bottom: 4px }
+.memory { --c: #1c2430; fill: none; stroke: var(--c); stroke-width: 1.5px; vector-effect: non-scaling-stroke }
 """
 
 
-def duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.1f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
-
-
-def worker(attempt: Attempt) -> str:
-    return attempt.worker + f" ({attempt.calls:,} calls)" * (attempt.calls > 1)
-
-
-def outcome(attempt: Attempt) -> str:
-    codes = ", ".join(dict.fromkeys(finding.code for finding in attempt.findings))
-    if not attempt.started:
-        return codes or "held back"
-    return ", ".join(filter(None, [codes, attempt.outcome])) or "passed"
-
-
-def heading(run: RunRecord) -> str:
-    began = f"{datetime.fromtimestamp(run.start, timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
-    return f"{began}: {run.status}" + (f" after {duration(run.end - run.start)}" if run.end else "")
-
-
-def all_findings(record: GpuReport) -> list[Finding]:
-    return [finding for each in (*record.runs, *record.attempts) for finding in getattr(each, "findings", ())]
+def embedded(record: GpuReport) -> str:
+    """For a notebook. The frame keeps the page's style to itself."""
+    lanes = len({(each.node_id, card.device) for each in record.attempts for card in each.cards})
+    height = min(360 + 78 * lanes * len(record.runs) + 150 * bool(all_findings(record)), 900)
+    style = f"width: 100%; height: {height}px; border: 0"
+    return f'<iframe sandbox title="raygpu" style="{style}" srcdoc="{escape(page(record, "raygpu"))}"></iframe>'
 
 
 def page(record: GpuReport, title: str) -> str:
+    from raygpu.report import RunRecord
+
     runs = sorted(record.runs, key=lambda run: run.start)
     runs = runs or [RunRecord(start=min((each.start for each in record.attempts), default=0))]
     starts = [run.start for run in runs]
@@ -70,11 +60,13 @@ def page(record: GpuReport, title: str) -> str:
         by_run[max(bisect_right(starts, attempt.start) - 1, 0)].append(attempt)
     keys = {
         "ran": "ran",
-        "unused": "held, never used",
+        "unused": "held, unused or nearly idle",
         "fault": "failed check",
         "failed": "failed in mid-run",
         "held": "held back",
-        "idle": "idle",
+        "idle": "free",
+        "utilization": "utilisation",
+        "memory": "memory",
     }
     zooms = "".join(
         f"#z{z}:checked ~ .chart {{ --zoom: {z} }} #z{z}:checked ~ .chart .z{z} {{ display: inline }}" for z in _ZOOMS
@@ -104,20 +96,29 @@ def page(record: GpuReport, title: str) -> str:
 
 def _chart(run: RunRecord, attempts: Sequence[Attempt]) -> Iterator[str]:
     origin = min(run.start, attempts[0].start)
-    end = max(run.end or 0, *(each.end or each.start for each in attempts), origin + 0.1)
-    lanes: dict[tuple[str, str, int | str], list[tuple[Attempt, CardUse]]] = defaultdict(list)
+    end = max(last_news(run), *(each.end or each.start for each in attempts), origin + 0.1)
+    lanes: dict[tuple[str, str, int | str], list[tuple[Attempt, CardUse | None]]] = defaultdict(list)
     for attempt in attempts:
-        for card in attempt.cards or [CardUse(device="none")]:
-            lanes[attempt.node, attempt.node_id, card.device].append((attempt, card))
+        for card in attempt.cards or (None,):
+            lanes[attempt.node, attempt.node_id, card.device if card else "none"].append((attempt, card))
     order = sorted(lanes, key=lambda lane: (*lane[:2], str(lane[2]).zfill(9)))
+    histories = {(each.node, each.node_id, each.device): each.history for each in run.cards}
     shares_name = len({lane[:2] for lane in order}) > len({lane[0] for lane in order})
     yield '<div class="chart"><div class="names">'
     for lane in order:
         name = f"{lane[0]}{f' ({lane[1][:6]})' * shares_name}, GPU {lane[2]}"
         faults = sum(each.calls for each, _ in lanes[lane] if each.findings and not each.started)
-        busy = _busy_s([each for each, _ in lanes[lane]], end) / (end - origin)
-        facts = [lanes[lane][0][1].model, f"busy {busy:.0%}", faults and f"{faults} failed check{'s' * (faults > 1)}"]
-        yield f'<div><b>{escape(name)}</b><br><span class="quiet">{_joined(facts)}</span></div>'
+        held = covered_s([each for each, _ in lanes[lane]], end) / (end - origin)
+        card, history = lanes[lane][0][1], histories.get(lane)
+        percents = [each for each in history.utilization if each is not None] if history else []
+        most = max(filter(None, history.memory), default=0) if history else 0
+        lines: tuple[list[object], ...] = (
+            [card and card.model, f"held {held:.0%} of the time"],
+            [percents and f"{sum(percents) / len(percents):.0f}% busy", most and f"up to {rough_size(most)}"],
+            [faults and f"{faults} failed check{'s' * (faults > 1)}"],
+        )
+        facts = "<br>".join(filter(None, map(_joined, lines)))
+        yield f'<div><b>{escape(name)}</b><br><span class="quiet">{facts}</span></div>'
     yield '</div><div class="lanes"><svg class="axis">'
     for zoom in _ZOOMS:
         marks = (tick / (_TICKS * zoom) for tick in range(_TICKS * zoom))
@@ -129,6 +130,8 @@ def _chart(run: RunRecord, attempts: Sequence[Attempt]) -> Iterator[str]:
     yield "</svg>"
     for lane in order:
         yield f'<svg class="lane">{"".join(_bars(lanes[lane], origin, end))}</svg>'
+        total = max((card.total_memory or 0 for _, card in lanes[lane] if card), default=0)
+        yield _levels(run, histories.get(lane), total, origin, end)
     yield "</div></div>"
 
 
@@ -140,16 +143,30 @@ def _clock(seconds: float) -> str:
     return f"{seconds // 3600:.0f}:{seconds % 3600 // 60:02.0f}:{seconds % 60:04.1f}".removesuffix(".0")
 
 
-def _busy_s(attempts: Sequence[Attempt], end: float) -> float:
-    busy = reached = 0.0
-    for each in attempts:
-        if each.started:
-            busy += max((each.end or end) - max(each.start, reached), 0)
-            reached = max(reached, each.end or end)
-    return busy
+def _levels(run: RunRecord, history: History | None, total: int | None, origin: float, end: float) -> str:
+    """Utilisation as an area and memory as a line, each from nothing to all of the card."""
+    paths = ""
+    if history and history.utilization:
+        percents = [None if each is None or not total else min(100 * each / total, 100) for each in history.memory]
+        area, line = _path(history.utilization, is_area=True), _path(percents, is_area=False)
+        paths = f'<path class="utilization" d="{area}"/><path class="memory" d="{line}"/>'
+    step_s = history.step_s if history else 1
+    box = f"{(origin - run.start) / step_s:.3f} 0 {(end - origin) / step_s:.6g} 100"
+    return f'<svg class="levels" viewBox="{box}" preserveAspectRatio="none">{paths}</svg>'
 
 
-def _bars(lane: Sequence[tuple[Attempt, CardUse]], origin: float, end: float) -> list[str]:
+def _path(percents: Sequence[float | None], *, is_area: bool) -> str:
+    """A unit of x is a step. Where nothing is known there is a gap."""
+    commands = []
+    for is_known, group in groupby(enumerate(percents), lambda each: each[1] is not None):
+        steps = [(n, 100 - (percent or 0)) for n, percent in group]
+        if is_known:
+            outline = "".join(f"V{y:.0f}h1" for _, y in steps)
+            commands.append(f"M{steps[0][0]} {100 if is_area else steps[0][1]:.0f}{outline}{'V100z' * is_area}")
+    return "".join(commands)
+
+
+def _bars(lane: Sequence[tuple[Attempt, CardUse | None]], origin: float, end: float) -> list[str]:
     """Attempts that share a card are stacked. Failed checks come last, so that no bar hides one."""
     rows: list[tuple[float, int]] = []
     placed = []
@@ -162,7 +179,8 @@ def _bars(lane: Sequence[tuple[Attempt, CardUse]], origin: float, end: float) ->
     faults: list[str] = []
     for number, (attempt, card, row) in enumerate(placed):
         seconds = max((attempt.end or end) - attempt.start, 0)
-        kind = "unused" if card.used == "no" else "ran odd" if number % 2 else "ran"
+        is_unused = (card and card.used == "no") or any(each.code == "gpu-idle" for each in attempt.findings)
+        kind = "unused" if is_unused else "ran odd" if number % 2 else "ran"
         if attempt.outcome == "failed":
             kind = "failed"
         elif not attempt.started:
@@ -171,7 +189,8 @@ def _bars(lane: Sequence[tuple[Attempt, CardUse]], origin: float, end: float) ->
             worker(attempt),
             outcome(attempt),
             duration(seconds),
-            card.peak_memory and f"peak {rough_size(card.peak_memory)}",
+            card and card.peak_memory and f"peak {rough_size(card.peak_memory)}",
+            card and card.utilization is not None and f"{card.utilization:.0f}% busy",
         ]
         (faults if kind == "fault" else bars).append(
             f'<rect class="{kind}" x="{(attempt.start - origin) / (end - origin):.4%}" y="{row * height:.1f}" '

@@ -1,0 +1,82 @@
+"""Why a card that is held stands nearly idle, by its workers' readings. It is pure.
+
+The minutes are counted for the card, so that a sweep of short trials is judged too.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from raygpu._core.events import Reading
+from raygpu._devices.nvml import Card
+from raygpu._devices.sizes import rough_size
+from raygpu.errors import Finding
+
+WINDOW_S = 180.0
+_IDLE_PERCENT = 10
+_LEAST_READINGS = 45  # half of what one worker makes meanwhile
+_LONGEST_PAUSE_S = 60.0
+_READING_S = 2.0
+_ALLOCATIONS_A_SECOND = 10  # a model on a card makes one for nearly every operation
+_SMALL = 0.4
+
+
+@dataclass
+class Stretch:
+    """A card's readings since it was last judged."""
+
+    start: float
+    end: float = 0
+    percents: float = 0
+    allocations: int = 0
+    allocated_at: float = 0
+    longest_pause_s: float = 0
+    most_memory: int = 0
+    doing: Counter[str] = field(default_factory=Counter)
+    lines: Counter[tuple[str, str]] = field(default_factory=Counter)
+
+    def add(self, reading: Reading, position: int) -> None:
+        whole, self.end = reading.cards[position][1], max(self.end, reading.time)
+        self.longest_pause_s = max(self.longest_pause_s, reading.time - (self.allocated_at or self.start))
+        if reading.allocations:
+            self.allocations, self.allocated_at = self.allocations + reading.allocations, reading.time
+        if whole.utilization is not None:
+            self.percents += whole.utilization
+            self.most_memory = max(self.most_memory, whole.memory or 0)
+            self.doing[reading.doing] += 1
+            self.lines[reading.doing, reading.line] += 1
+
+    @property
+    def is_over(self) -> bool:
+        return self.end - self.start >= WINDOW_S
+
+    def advice(self, card: Card, *, is_learner: bool, can_pack: bool) -> Finding | None:
+        """None for a card that is busy, or whose worker only waits for its next call."""
+        count, doing = self.doing.total(), self.doing
+        if count < _LEAST_READINGS or self.percents / count >= _IDLE_PERCENT:
+            return None
+        is_at_rest = 2 * doing["nothing"] > count
+        if is_at_rest and is_learner and self.longest_pause_s < _LONGEST_PAUSE_S:
+            cause = "The learner mostly waits for samples, so the input is the limit."
+            fix = "raise num_env_runners or num_envs_per_env_runner, or let several learners share the card."
+        elif is_at_rest:
+            return None
+        elif 4 * doing["model"] >= count and self.allocations < _ALLOCATIONS_A_SECOND * _READING_S * doing["model"]:
+            cause = f"The model is on the CPU: it was running{self._at('model')}, and torch hardly touched the card."
+            fix = "move the model and each batch there, with .to(raygpu.get_device())."
+        elif 2 * doing["input"] >= count:
+            share = doing["input"] / count
+            cause = f"The input is the limit: the code waited for data {share:.0%} of the time{self._at('input')}."
+            fix = "give the loader more workers and the worker more CPUs, or prepare the data beforehand."
+        elif can_pack and card.total and 0 < self.most_memory < _SMALL * card.total:
+            cause = f"Trials could be packed: they took {rough_size(self.most_memory)} of {rough_size(card.total)}."
+            fix = 'set gpus_per_worker="auto", so that several share each card.'
+        else:
+            cause = f"The code was mostly{self._at('other', 'model') or ' in a library'}."
+            fix = "use larger batches, or move slow work that needs no GPU out of the worker."
+        found = f"for {(self.end - self.start) / 60:.0f} minutes it was {self.percents / count:.0f}% busy. {cause}"
+        return Finding("gpu-idle", found, fix)
+
+    def _at(self, *doing: str) -> str:
+        return next((f" at {line}" for (kind, line), _ in self.lines.most_common() if line and kind in doing), "")

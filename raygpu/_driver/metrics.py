@@ -1,0 +1,82 @@
+"""A run's figures and faults, published through `ray.util.metrics`. No failure in here reaches the run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import ray
+from ray.util import metrics
+
+from raygpu._core.events import AttemptId, Ended, Found, Judged, Measured, Readings, SessionEvent, Warned
+from raygpu.errors import Finding, printable
+
+_OF_A_WORKER, _OF_A_FAULT = ("node", "device", "worker"), ("code", "node", "device")
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._tags: dict[AttemptId, list[dict[str, str]]] = {}
+        """For each card of each attempt that runs."""
+        self._counted: set[tuple[object, ...]] = set()
+
+    @functools.cached_property
+    def _utilization(self) -> Any:
+        return metrics.Gauge("raygpu_utilization", "A worker's own part of a card's time, in percent.", _OF_A_WORKER)
+
+    @functools.cached_property
+    def _peak_memory(self) -> Any:
+        return metrics.Gauge("raygpu_peak_memory", "The most bytes that torch has reserved on a card.", _OF_A_WORKER)
+
+    @functools.cached_property
+    def _faults(self) -> Any:
+        return metrics.Counter("raygpu_faults", "Faults and warnings, by their code.", _OF_A_FAULT)
+
+    def add(self, event: SessionEvent) -> None:
+        with contextlib.suppress(Exception):
+            if ray.is_initialized():
+                self._add(event)
+
+    def close(self, findings: Iterable[Finding]) -> None:
+        """`findings` have ended the run."""
+        self.add(Warned(tuple(findings)))
+        for attempt in list(self._tags):
+            self.add(Ended(attempt, 0, "stopped"))
+
+    def _add(self, event: SessionEvent) -> None:
+        if isinstance(event, Judged):
+            check = event.check
+            if event.started:
+                places = ((check.node, each.card.id, event.worker) for each in check.devices)
+                self._tags[check.attempt] = [_tags(_OF_A_WORKER, each) for each in places]
+            for fault in check.faults:
+                self._count(fault.finding)
+        elif isinstance(event, Readings):
+            for position, tags in enumerate(self._tags.get(event.attempt, ())):
+                self._utilization.set(event.readings[-1].cards[position][0].utilization, tags)  # Ray skips None
+                self._peak_memory.set(event.cards[position].peak, tags)
+        elif isinstance(event, Measured):
+            for use, tags in zip(event.cards, self._tags.get(event.attempt, ()), strict=False):
+                self._peak_memory.set(use.peak, tags)
+        elif isinstance(event, Ended):
+            for tags in self._tags.pop(event.attempt, ()):
+                self._utilization.set(0, tags)
+        elif isinstance(event, Found):
+            self._count(event.finding)
+        elif isinstance(event, Warned):  # which may tell of one that is counted already
+            for finding in (each for each in event.findings if _kind(each) not in self._counted):
+                self._count(finding)
+
+    def _count(self, finding: Finding) -> None:
+        self._counted.add(kind := _kind(finding))
+        self._faults.inc(tags=_tags(_OF_A_FAULT, kind))
+
+
+def _kind(finding: Finding) -> tuple[object, ...]:
+    return finding.code, finding.node, finding.device
+
+
+def _tags(names: Iterable[str], values: Iterable[object]) -> dict[str, str]:
+    return {name: "" if value is None else printable(str(value)) for name, value in zip(names, values, strict=True)}

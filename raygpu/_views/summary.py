@@ -1,0 +1,100 @@
+"""The few lines that close a run."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from raygpu._devices.sizes import CONTEXT_ALLOWANCE, MIB, exact_size, rough_size
+from raygpu._views.parts import covered_s, last_news
+from raygpu.errors import listed, printable
+
+if TYPE_CHECKING:
+    from raygpu.report import Attempt, GpuReport
+
+_HEADROOM = 1.2
+_STEP = 256 * MIB
+_NEGLIGIBLE = 0.05
+
+
+def lines(report: GpuReport) -> list[str]:
+    passed = [attempt for attempt in report.attempts if attempt.started and attempt.cards]
+    by_node: dict[tuple[str, str], dict[int | str, None]] = {}
+    for attempt in passed:
+        by_node.setdefault((attempt.node, attempt.node_id), {}).update({c.device: None for c in attempt.cards})
+    places = [
+        f"GPU {listed(sorted(cards, key=lambda each: (len(str(each)), str(each))), 16)} on {node}"
+        for (node, _), cards in by_node.items()
+    ]
+    lines = [f"{_who_ran(passed)} ran on {listed(places, 4, '; ')}."] if passed else []
+    if failed := _tally(
+        (each.findings[0].code, each) for each in report.attempts if each.findings and not each.started
+    ):
+        lines.append(f"Failed checks: {', '.join(f'{count} {code}' for code, count in failed.most_common())}.")
+    if codes := _tally(
+        (finding.code, each)
+        for each in passed
+        for finding in each.findings
+        if each.outcome == "failed" and finding.code != "gpu-idle"
+    ):
+        lines.append(f"Failed in mid-run: {', '.join(f'{count} {code}' for code, count in codes.most_common())}.")
+    return list(map(printable, lines + _on_time(report, passed) + _on_memory(report, passed)))
+
+
+def _on_time(report: GpuReport, passed: list[Attempt]) -> list[str]:
+    """A card that several attempts share is held once."""
+    now, by_card = max(map(last_news, report.runs), default=0), defaultdict(list)
+    used_s = unknown_s = 0.0
+    for attempt in passed:
+        for card in attempt.cards:
+            by_card[attempt.node, attempt.node_id, card.device].append(attempt)
+            used_s += (card.utilization or 0) / 100 * attempt.working_s(now)
+            unknown_s += attempt.working_s(now) if card.utilization is None else 0
+    held_s = sum(min(covered_s(each, now), sum(a.held_s(now) for a in each)) for each in by_card.values())
+    if not held_s:
+        return []
+    used = f"{_hours(min(used_s, held_s))} used ({min(used_s / held_s, 1):.0%})"
+    if unknown_s > _NEGLIGIBLE * held_s:
+        used = f"at least {used}" if used_s else "and it is unknown how many were used"
+    return [f"GPU-hours: {_hours(held_s)} held, {used}."]
+
+
+def _hours(seconds: float) -> str:
+    return f"{seconds / 3600:,.{1 if seconds >= 3600 else 2 if seconds >= 360 else 4}f}"
+
+
+def _on_memory(report: GpuReport, passed: list[Attempt]) -> list[str]:
+    cards = [card for attempt in passed for card in attempt.cards]
+    peak = max((card.peak_memory or 0 for card in cards), default=0)
+    if not peak:
+        return []
+    lines = [f"Peak GPU memory of a worker: {rough_size(peak)}."]
+    trials = [attempt for attempt in passed if attempt.worker.startswith("trial") and len(attempt.cards) == 1]
+    is_measured = report.spec.gpus_per_worker == "auto" and not report.spec.gpu_memory
+    if (
+        not is_measured
+        and len(trials) == len(passed) > 1
+        and 2 * sum(bool(card.peak_memory) for card in cards) > len(cards)
+    ):
+        need = math.ceil(peak * _HEADROOM / _STEP) * _STEP
+        fit = min(card.total_memory or 0 for card in cards) // (need + CONTEXT_ALLOWANCE)
+        if fit * max(attempt.share for attempt in trials) >= 2:
+            setting = f'gpus_per_worker="auto", gpu_memory="{exact_size(need)}"'
+            lines.append(f"Up to {fit} trials would fit on a card with {setting}.")
+    return lines
+
+
+def _tally(pairs: Iterable[tuple[str, Attempt]]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for name, attempt in pairs:
+        counts[name] += attempt.calls
+    return counts
+
+
+def _who_ran(attempts: list[Attempt]) -> str:
+    counts = _tally((each.worker.partition(" ")[0], each) for each in attempts)
+    if not counts.keys() <= {"task", "actor"}:
+        counts = Counter(worker=len({each.worker for each in attempts}))
+    return " and ".join(f"{count:,} {kind}{'s' * (count != 1)}" for kind, count in sorted(counts.items(), reverse=True))

@@ -1,0 +1,109 @@
+"""`raygpu report --watch`: a row for each card of the latest run."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+
+import click
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
+from raygpu._devices.sizes import rough_size
+from raygpu._views.parts import heading
+from raygpu.cli.terminal import console
+from raygpu.errors import listed, printable
+from raygpu.report import Attempt, CardUse, GpuReport
+
+HEADER = ("Node", "GPU", "Busy", "Memory", "Running", "Last fault")
+_REFRESH_S = 1.0
+_READING_SHARE = 0.2  # of the time at most, as a large report takes long to read
+_STALE_S = 90.0  # a worker at rest tells every 30 s
+_MOST_FAILED_READS = 5
+
+
+def is_running(report: GpuReport) -> bool:
+    return bool(report.runs) and report.runs[-1].status == "running"
+
+
+def watch(read: Callable[[], GpuReport | None], path: str) -> None:
+    """Until the run ends, or Ctrl-C. A pipe gets a new table whenever a row has changed."""
+    out, report, failures = console(), None, 0
+    shown: list[object] | None = None
+    with contextlib.suppress(KeyboardInterrupt), Live(console=out, auto_refresh=False, transient=True) as live:
+        while True:
+            began = time.monotonic()
+            try:
+                report, failures = read(), 0
+            except click.ClickException:  # storage may be away for a moment, or show a file that is half written
+                if (failures := failures + 1) >= _MOST_FAILED_READS or shown is None:
+                    raise
+            if report and not is_running(report):
+                break
+            view = _view(report) if report else Text(printable(f"Waiting for {path!r}, which is not there yet."))
+            earlier, shown = shown, [list(rows(report)) if report else None]
+            if out.is_terminal:
+                live.update(view, refresh=True)
+            elif shown != earlier:
+                out.print(view, "")
+            time.sleep(max(_REFRESH_S, (time.monotonic() - began) / _READING_SHARE))
+    if report:
+        out.print(_view(report))
+
+
+def _view(report: GpuReport) -> RenderableType:
+    outcomes: Counter[str] = Counter()
+    for attempt in _latest(report):
+        outcomes[attempt.outcome or "passed"] += attempt.calls
+    counts = ", ".join(f"{count:,} {name}" for name, count in sorted(outcomes.items()))
+    table = Table(*(Column(name, overflow="fold") for name in HEADER), box=None, pad_edge=False)
+    for *cells, fault in rows(report):
+        table.add_row(*(Text(printable(each) or "-") for each in cells), Text(fault or "-", "red" * bool(fault)))
+    above = [printable(f"{heading(run)}. {run.plan}".strip()) for run in report.runs[-1:]]
+    below = [f"Attempts: {counts}." if counts else "No worker has been given a GPU."]
+    below += [] if is_running(report) else report.summary()[1:]
+    return Group(*map(Text, above), *[table] * bool(table.rows), *map(Text, below))
+
+
+def _latest(report: GpuReport) -> list[Attempt]:
+    """Those of the latest run."""
+    since = report.runs[-1].start if len(report.runs) > 1 else 0
+    return [each for each in report.attempts if each.start >= since]
+
+
+def rows(report: GpuReport) -> Iterator[tuple[str, ...]]:
+    """Only a card's own workers read it, so no figure is shown for one that has none."""
+    held: dict[tuple[str, str, int | str], list[tuple[Attempt, CardUse]]] = defaultdict(list)
+    for attempt in _latest(report):
+        for use in attempt.cards:
+            held[attempt.node, attempt.node_id, use.device].append((attempt, use))
+    readings = {
+        (card.node, card.node_id, card.device): card
+        for run in report.runs[-1:]
+        for card in run.cards
+        if (run.updated or 0) - card.read_at < _STALE_S
+    }
+    for key in sorted(held, key=lambda each: (*each[:2], str(each[2]).zfill(9))):
+        running = [attempt.worker for attempt, _ in held[key] if attempt.outcome == "running"]
+        card, total, busy, memory = readings.get(key), held[key][-1][1].total_memory, "", ""
+        if running and card:
+            busy = "unknown" if card.utilization is None else f"{card.utilization:.0f}%"
+            memory = "unknown" if card.memory is None else rough_size(card.memory)
+            memory += f" of {rough_size(total)}" if total and card.memory is not None else ""
+        yield key[0], str(key[2]), busy, memory, listed(running, 4), _last_fault(held[key], key[2])
+
+
+def _last_fault(held: list[tuple[Attempt, CardUse]], device: int | str) -> str:
+    """A finding that names another of its worker's cards is not this one's."""
+    faults = [
+        (attempt.end or math.inf, number, finding.code, attempt.worker)
+        for attempt, _ in held
+        for number, finding in enumerate(attempt.findings)
+        if finding.device is None or str(device) in str(finding.device).split(",")
+    ]
+    return printable("{} in {}".format(*max(faults)[2:])) if faults else ""

@@ -1,0 +1,168 @@
+"""A report while its run goes on, as JSON, in a notebook, and in a browser. None of it needs Ray."""
+
+import html
+import json
+import shutil
+import subprocess
+import time
+from collections import Counter
+
+import pyarrow.fs
+import pytest
+from PIL import Image
+from test_report import STORED, attempt, judged, report, show
+from workloads import until
+
+from raygpu import Finding, GpuReport, GpuSpec
+from raygpu._devices.sizes import GIB
+from raygpu._driver import reporter
+from raygpu._views import timeline
+from raygpu.report import FILE_NAME, CardRecord, History, RunRecord
+
+FAULT = Finding("device-fault", "it broke.", "avoid it.", "gpu-07", 1)
+
+
+def busy(number, card, start, percent, **fields):
+    result = attempt(number, card, start, **fields)
+    result.cards[0].utilization = percent
+    return result
+
+
+def running(age_s=0):
+    now = time.time() - age_s
+    start, open_ended = now - 60, {"end": None, "outcome": "running"}
+    record = report(
+        attempt(1, 1, start, outcome="failed", findings=[FAULT]),
+        *(attempt(number, 0, start, **open_ended) for number in (2, "[red]\x1b[2J")),
+        attempt(4, 2, start, **open_ended),
+    )
+    figures = {0: {"utilization": 85, "memory": 3 * GIB}, 1: {"utilization": 99}, 2: {"memory": GIB}}
+    cards = [CardRecord(node="gpu-07", device=n, history=History(step_s=2), read_at=now, **figures[n]) for n in figures]
+    record.runs = [RunRecord(start=start, updated=now, heartbeat_s=15, cards=cards)]
+    return record
+
+
+def store(folder, record):
+    (folder / FILE_NAME).write_text(record.model_dump_json())
+    return folder
+
+
+def lines(text):
+    return [" ".join(line.split()) for line in text.splitlines()]
+
+
+ROWS = [
+    "gpu-07 0 85% 3.0 GiB of 15.0 GiB trial 2, trial [red]?[2J -",
+    "gpu-07 1 - - - device-fault in trial 1",
+    "gpu-07 2 unknown 1.0 GiB of 15.0 GiB trial 4 -",
+]
+
+
+def test_a_running_job_has_a_row_for_each_card(tmp_path):
+    assert set(ROWS) <= set(lines(show(store(tmp_path, running()))))
+
+
+def test_watch_waits_for_the_report_outlasts_a_bad_read_and_ends_with_the_run(tmp_path, monkeypatch):
+    live = running()
+    steps = [
+        lambda: store(tmp_path, live),
+        lambda: (tmp_path / FILE_NAME).write_text("{"),
+        lambda: store(tmp_path, live),
+        lambda: store(tmp_path, report(attempt(1, outcome="finished"))),
+    ]
+    monkeypatch.setattr(time, "sleep", lambda seconds: steps.pop(0)())
+    shown = lines(show(tmp_path, "--watch"))
+    assert shown[0].startswith("Waiting for") and not steps
+    assert [shown.count(each) for each in ROWS] == [1, 1, 1]
+    assert {"Attempts: 1 failed, 3 running.", "Attempts: 1 finished."} <= set(shown)
+
+
+def test_watch_ends_quietly_on_ctrl_c_and_takes_no_other_form(tmp_path, monkeypatch):
+    def interrupt(seconds):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(time, "sleep", interrupt)
+    assert ROWS[0] in lines(show(store(tmp_path, running()), "--watch"))
+    assert "only one of" in show(tmp_path, "--watch", "--json", status=2)
+
+
+@pytest.mark.parametrize(("age_s", "status", "outcome"), [(50, "running", "running"), (70, "lost", "stopped")])
+def test_a_run_whose_heartbeat_is_overdue_is_lost(tmp_path, age_s, status, outcome):
+    shown = GpuReport.parse(show(store(tmp_path, running(age_s)), "--json"))
+    assert (shown.runs[0].status, shown.attempts[-1].outcome) == (status, outcome)
+    assert f"UTC: {status}" in show(tmp_path)
+
+
+def test_a_run_with_no_heartbeat_is_in_doubt_until_another_follows(tmp_path):
+    data = json.loads(STORED.read_text())
+    data["runs"][-1].update(status="running", end=None)
+    (tmp_path / FILE_NAME).write_text(json.dumps(data))
+    assert "running, unless its driver has died" in show(tmp_path)
+    (later := reporter.Reporter(GpuSpec())).keep_in(pyarrow.fs.LocalFileSystem(), str(tmp_path))
+    later.close(None)
+    assert [each.status for each in later.report.runs[-2:]] == ["lost", "finished"]
+
+
+def test_the_file_follows_the_run_and_beats_while_nothing_happens(tmp_path, monkeypatch):
+    def stored():
+        return GpuReport.parse((tmp_path / FILE_NAME).read_bytes())
+
+    monkeypatch.setattr(reporter, "_SAVE_LOCAL_S", 0.05)
+    (run := reporter.Reporter(GpuSpec())).keep_in(pyarrow.fs.LocalFileSystem(), str(tmp_path))
+    run.emit(judged("1"))
+    until(lambda: stored().attempts, 10)
+    monkeypatch.setattr(reporter, "_HEARTBEAT_S", 0.1)
+    first = stored().runs[0].updated
+    until(lambda: stored().runs[0].updated > first, 10)
+    run.close(None)
+    assert stored().runs[0].status == "finished"
+
+
+@pytest.mark.parametrize(
+    ("percents", "words"),
+    [
+        ((20, 30, 100), "2.0 held, 1.5 used (75%)."),
+        ((None, None, 100), "2.0 held, at least 1.0 used (50%)."),
+        ((None, None, None), "2.0 held, and it is unknown how many were used."),
+    ],
+)
+def test_a_card_that_two_trials_share_is_held_once(percents, words):
+    trials = [busy(n, card, 0, percents[n], end=3600) for n, card in enumerate([0, 0, 1])]
+    assert report(*trials).summary()[1] == f"GPU-hours: {words}"
+
+
+def test_a_notebook_gets_the_page_in_a_frame_and_a_dataframe():
+    record = running()
+    record.attempts.append(attempt(5, cards=[], started=False, findings=[FAULT, FAULT]))
+    frame = record._repr_html_()
+    assert frame.count("<") == 2 and html.unescape(frame.partition('srcdoc="')[2]).startswith("<!doctype html>")
+    table = record.to_dataframe()
+    assert table.groupby("device").size().to_dict() == {0: 2, 1: 1, 2: 1}
+    assert list(table["faults"]) == ["device-fault", "", "", "", "device-fault"]
+    assert (table["end"] - table["start"])[0].total_seconds() == pytest.approx(10)
+    assert list(report().to_dataframe()) == list(table)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+@pytest.mark.parametrize(("count", "view"), [(4, "page"), (5000, "page"), (4, "notebook")])
+def test_a_browser_draws_each_cards_bars_and_utilization(tmp_path, count, view):
+    """Card 0 is fully busy for half of the run, and card 1 a quarter busy for all of it."""
+    seconds = 10 * count // 2
+    record = report(*(attempt(n, n % 2, n // 2 * 10) for n in range(count)))
+    histories = [[100] * 256 + [0] * 256, [25] * 512]
+    cards = [
+        CardRecord(node="gpu-07", device=n, history=History(step_s=seconds / 512, utilization=each))
+        for n, each in enumerate(histories)
+    ]
+    record.runs = [RunRecord(start=0, end=seconds, status="finished", cards=cards)]
+    (page := tmp_path / "page.html").write_text(timeline.page(record, "") if view == "page" else record._repr_html_())
+    options = "--headless --no-sandbox --disable-gpu --disable-background-networking --window-size=1200,700".split()
+    places = f"--user-data-dir={tmp_path}/profile", f"--screenshot={tmp_path}/page.png", page.as_uri()
+    subprocess.run(["chromium", *options, *places], capture_output=True, check=True, timeout=120)
+    picture = Image.open(tmp_path / "page.png").convert("RGB")
+    rows = [[picture.getpixel((x, y)) for x in range(0, 1200, 4)] for y in range(picture.height)]
+    widths = Counter(4 * width for row in rows if (width := row.count((0x6C, 0xC0, 0x8B))) > 10)
+    (half, full_height), (whole, quarter_height) = sorted(widths.items())
+    assert (half / whole, quarter_height / full_height) == pytest.approx((0.5, 0.25), abs=0.04)
+    bars = [row for row in rows if 4 * sum(blue - red > 60 for red, _, blue in row) > 0.95 * whole]
+    assert len(bars) == pytest.approx(2 * full_height, abs=4)
