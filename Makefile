@@ -3,16 +3,22 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN = .venv/bin
 
-.PHONY: quickstart test test-quick lint benchmarks
+.PHONY: quickstart demo test test-quick test-gpu lint benchmarks
 
 quickstart: .venv/has-examples
 	$(BIN)/python examples/quickstart.py
+
+demo: .venv/has-examples
+	$(BIN)/python tests/gpusim/bin/gpusim --gpus 4 -- $(BIN)/python examples/healing_sweep.py
 
 test: .venv/has-test
 	$(BIN)/python -m pytest
 
 test-quick: .venv/has-test
 	$(BIN)/python -m pytest -m "not ray"
+
+test-gpu: .venv/has-test
+	$(BIN)/python -m pytest --real-gpu tests/test_simulator_fidelity.py tests/test_hardware.py
 
 lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check .

@@ -19,6 +19,7 @@ from pathlib import Path
 import psutil
 import pytest
 import testbed
+from hardware import Hardware, summary
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -28,22 +29,25 @@ _ADOPT_ORPHANS = 36  # PR_SET_CHILD_SUBREAPER
 _HOME = Path(tempfile.mkdtemp(prefix="rg", dir="/tmp"))  # short, as Ray's sockets go under it
 _WARM_START = Path(__file__).parent / "warm_start"
 _servers = []
+_facts = {}
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 testbed.seal(_HOME)
 os.environ.update(RAY_DEDUP_LOGS="0", RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.5")
 os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])  # for `raygpu` and `ray`
-os.environ["PYTHONPATH"] = str(_WARM_START)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_WARM_START)]))
 _SIMULATOR = testbed.Simulator(_HOME)
 ctypes.CDLL(None).prctl(_ADOPT_ORPHANS, 1, 0, 0, 0)
 
 
 def pytest_addoption(parser):
     parser.addoption("--cold", action="store_true", help="let each Ray worker import Ray and torch itself")
+    parser.addoption("--real-gpu", action="store_true", help="run the tests marked gpu on this machine's own cards")
 
 
 def pytest_collection_finish(session):
-    if session.config.option.cold or not any(item.get_closest_marker("ray") for item in session.items):
+    options = session.config.option
+    if options.cold or options.real_gpu or not any(item.get_closest_marker("ray") for item in session.items):
         return
     # A forked agent's parent is not the raylet, so it has to watch the raylet through its standard input.
     os.environ.update(RAY_enable_pipe_based_agent_to_parent_health_check="1")
@@ -54,6 +58,15 @@ def pytest_collection_finish(session):
         variables = {**os.environ, "OMP_NUM_THREADS": "1"}  # as Ray sets it before a worker imports torch
         _servers.append(subprocess.Popen(command, env=variables, stdin=subprocess.PIPE, pass_fds=[listener.fileno()]))
     os.environ["WARM_START"] = address
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.option.real_gpu and _facts:
+        reports = [
+            each for kind in ("passed", "failed", "error", "skipped") for each in terminalreporter.getreports(kind)
+        ]
+        terminalreporter.section("to paste into a bug report")
+        terminalreporter.write_line("\n".join(summary(_facts, reports)))
 
 
 def pytest_unconfigure():
@@ -156,6 +169,13 @@ def sim(tmp_path):
     """The simulator, with four healthy cards and an empty ledger. The test runs in a fork, in `tmp_path`."""
     _SIMULATOR.reset()
     return _SIMULATOR
+
+
+@pytest.fixture(scope="session")
+def hardware(pytestconfig):
+    machine = Hardware(_SIMULATOR, is_real=pytestconfig.option.real_gpu)
+    yield machine
+    _facts.update(machine.facts)
 
 
 @pytest.fixture(scope="module")

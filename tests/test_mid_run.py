@@ -13,7 +13,6 @@ import torch
 from ray import train, tune
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.tune.schedulers import ASHAScheduler, HyperBandScheduler, PopulationBasedTraining
-from test_real_gpu import MID_RUN, MID_RUN_CODES
 from workloads import compute, epochs, first_time, note, notes, nothing_is_reserved, spoil
 
 import raygpu
@@ -177,10 +176,6 @@ def test_a_card_that_begins_to_compute_wrongly_leaves_no_result_that_looks_good(
     assert list(histories.values()) == [["failed device-fault", "finished"], *[["failed device-fault"]] * 2]
     assert (results["returns"].metrics["score"], results["saves"].error.code) == (2, "device-fault")
     assert [(each.code, each.phase) for each in findings] == [("device-fault", "end")] * 3
-
-
-def test_the_script_for_real_cards_gives_the_same_on_simulated_ones(python, cluster):
-    assert MID_RUN_CODES in python("-c", MID_RUN, "2").stdout.splitlines()
 
 
 def test_lightnings_own_launcher_is_named_at_once(sim, cluster):

@@ -131,6 +131,11 @@ def test_a_card_that_two_trials_share_is_held_once(percents, words):
     assert report(*trials).summary()[1] == f"GPU-hours: {words}"
 
 
+@pytest.mark.parametrize(("percent", "is_suggested"), [(None, True), (30, True), (95, False)])
+def test_packing_is_not_suggested_for_trials_that_keep_their_cards_busy(percent, is_suggested):
+    assert ("would fit" in report(busy(1, 0, 0, percent), busy(2, 1, 0, percent)).summary()[-1]) == is_suggested
+
+
 def test_a_notebook_gets_the_page_in_a_frame_and_a_dataframe():
     record = running()
     record.attempts.append(attempt(5, cards=[], started=False, findings=[FAULT, FAULT]))

@@ -94,6 +94,8 @@ class Simulator:
         )
         for name, entry in ("LD_LIBRARY_PATH", libraries), ("PYTHONPATH", GPUSIM / "gpusim" / "boot"):
             os.environ[name] = os.pathsep.join(filter(None, [str(entry), os.environ.get(name)]))
+        if "GPUSIM_MACHINE" in self.outside:  # it was started under gpusim, which has done the rest
+            return
         for library in cli.LIBRARIES:  # this process has read its LD_LIBRARY_PATH already
             ctypes.CDLL(str(libraries / library))
         spec = spec_from_file_location("gpusim_boot", GPUSIM / "gpusim" / "boot" / "sitecustomize.py")

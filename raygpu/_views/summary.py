@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _HEADROOM = 1.2
 _STEP = 256 * MIB
 _NEGLIGIBLE = 0.05
+_SATURATED_PERCENT = 80  # trials that keep a card this busy gain next to nothing from sharing it
 
 
 def lines(report: GpuReport) -> list[str]:
@@ -73,8 +74,10 @@ def _on_memory(report: GpuReport, passed: list[Attempt]) -> list[str]:
     lines = [f"Peak GPU memory of a worker: {rough_size(peak)}."]
     trials = [attempt for attempt in passed if attempt.worker.startswith("trial") and len(attempt.cards) == 1]
     is_measured = report.spec.gpus_per_worker == "auto" and not report.spec.gpu_memory
+    percents = [card.utilization for card in cards if card.utilization is not None]
     if (
         not is_measured
+        and sum(percents) <= _SATURATED_PERCENT * len(percents)
         and len(trials) == len(passed) > 1
         and 2 * sum(bool(card.peak_memory) for card in cards) > len(cards)
     ):

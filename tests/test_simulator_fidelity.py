@@ -1,0 +1,69 @@
+"""The driver beside a simulated twin of it, and beside what raygpu takes for granted. No Ray is needed."""
+
+import json
+import re
+
+import pytest
+from testbed import MIB, ROOT
+
+from raygpu._core.events import Check, Device
+from raygpu._core.plan import Plan
+from raygpu._devices import mask
+from raygpu._devices.nvml import Card
+from raygpu._devices.sizes import CONTEXT_ALLOWANCE
+from raygpu._worker import explanations
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def answers(hardware):
+    """The driver's, and the twin's."""
+    probe = ROOT / "tests/driver_probe.py", hardware.card["device"], hardware.card["uuid"]
+    real = json.loads(hardware.python(*probe).stdout.splitlines()[-1])
+    return real, json.loads(hardware.python(*probe, env=hardware.twin(real["cards"])).stdout.splitlines()[-1])
+
+
+def test_masks(hardware, answers):
+    real, twin = (each["masks"] for each in answers)
+    assert real == twin
+    own = hardware.card["uuid"]
+    assert [real[each] for each in ("", "{n}", "{uuid}", "{uuid:.12}")] == [[], [own], [own], [own]]
+    for pattern, cards in real.items():
+        entries = pattern.format(n=hardware.card["device"], uuid=own).split(",")
+        # raygpu refuses an id that no card has by itself, with no need of CUDA's reading of it.
+        if mask.is_clean(entries) and not re.search("99|0000", pattern):
+            assert len(cards) == len(entries), pattern
+
+
+def first_sentence(text):
+    """Without the figures and the class, which has changed between versions of torch."""
+    return re.sub(r"\d+", "0", re.split(r"\n|\. |, but", text.partition(": ")[2])[0])
+
+
+def test_error_texts(sim, answers):
+    real, twin = (each["errors"] for each in answers)
+    for code, text in real.items():
+        assert first_sentence(text) == first_sentence(twin[code])
+        devices = () if code == "hidden-gpu" else (Device("0", 0, Card(0)),)
+        check = Check("key", "", "host", "node", 1, "done", 0, devices=devices)
+        assert explanations.explain(RuntimeError(text), Plan(len(devices)), check).finding.code == code
+
+
+def test_nvml_fields(hardware, answers):
+    """Any field may be missing, so that is only noted. One that is there has to mean what the simulator's does."""
+    real, twin = (each["load"]["fields"] for each in answers)
+    for where, fields in ("the driver", real), ("the simulator", twin):
+        hardware.facts[f"NVML fields that {where} lacks"] = ", ".join(n for n in fields if fields[n] is None) or "none"
+    for name in "utilisation", "utilisation by process":
+        assert real[name] is None or abs(real[name] - twin[name]) <= 30, name
+    for name in "ECC errors", "remapped rows", "MIG mode":
+        assert real[name] in (None, twin[name] or 0), name
+
+
+def test_the_size_of_a_context(hardware, answers):
+    real, twin = (each["load"] for each in answers)
+    sizes = [(each["fields"]["own process"] or each["grown"]) - each["reserved"] for each in (real, twin)]
+    hardware.facts["a context"] = "{} MiB; the simulator's has {}".format(*(each // MIB for each in sizes))
+    assert 0 < sizes[0] < 2 * CONTEXT_ALLOWANCE  # the room that raygpu wants free before it tries a card
+    assert real["reserved"] == twin["reserved"]
