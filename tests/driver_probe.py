@@ -5,6 +5,8 @@ import json
 import multiprocessing
 import os
 import sys
+import threading
+import time
 import uuid
 
 import pynvml
@@ -74,19 +76,30 @@ def cards():
     ]
 
 
+def spin():
+    while True:
+        torch.cuda._sleep(10**8)
+        torch.cuda.synchronize()
+
+
+def busiest_process(handle):
+    samples = pynvml.nvmlDeviceGetProcessUtilization(handle, int((time.time() - 1.5) * 1e6))
+    return max((each.smUtil for each in samples), default=None)
+
+
 def under_load(number):
     """What NVML says while this process has a context, and a kernel runs."""
     pynvml.nvmlInit()
     handle, fields = pynvml.nvmlDeviceGetHandleByIndex(number), {}
     before = pynvml.nvmlDeviceGetMemoryInfo(handle).used
     kept = ones() * 2
-    torch.cuda._sleep(2 * 10**9)
-    torch.cuda.synchronize()
+    threading.Thread(target=spin, daemon=True).start()
+    time.sleep(3)  # NVML's figures are means over up to a second
     grown = pynvml.nvmlDeviceGetMemoryInfo(handle).used - before
     readers = {
         "the driver's reserve": lambda: pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2).reserved,
         "utilisation": lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu,
-        "utilisation by process": lambda: max(e.smUtil for e in pynvml.nvmlDeviceGetProcessUtilization(handle, 0)),
+        "utilisation by process": lambda: busiest_process(handle),
         "own process": lambda: {
             each.pid: each.usedGpuMemory for each in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
         }.get(os.getpid()),

@@ -86,7 +86,8 @@ def test_a_mig_or_lost_card_has_no_utilization(sim):
     assert activity.levels(card, has_context=True, may_share=False) == (Level(), Level())
 
 
-def test_a_reading_says_what_the_users_code_is_doing_and_the_last_ones_are_told_at_the_end(sim):
+def test_a_reading_says_what_the_users_code_is_doing_and_the_last_ones_are_told_at_the_end(sim, monkeypatch):
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE")
     compute()
     events, device = [], Device("0", 0, nvml.inventory().cards[0])
     check = Check("key", "", "host", "node", os.getpid(), "done", time.time(), devices=(device,))
@@ -100,12 +101,13 @@ def test_a_reading_says_what_the_users_code_is_doing_and_the_last_ones_are_told_
         (model := torch.nn.Identity()).register_forward_hook(read)
         model(compute(8))
         list(torch.utils.data.DataLoader([0], collate_fn=model))
+        torch._dynamo.optimize(lambda graph, inputs: read() or graph)(lambda x: x + 1)(torch.ones(1))
         read()
     read()
     monitor.finish("finished", conclusive=True, tries_card=False)
     told, usage = events
     assert [(each.doing, bool(each.allocations)) for each in told.readings] == [
-        *(("model", True), ("input", False), ("other", False), ("nothing", False))
+        *(("model", True), ("input", False), ("compiling", False), ("other", False), ("nothing", False))
     ]
     assert told.readings[0].line.startswith(f"{__file__}, line ")
     assert told.cards[0].peak == usage.cards[0].peak >= 16 * MIB
@@ -130,7 +132,7 @@ def test_the_columns_are_always_the_same_three():
         return list(result_columns(cards).values())
 
     assert list(result_columns([])) == ["raygpu/device", "raygpu/peak_memory", "raygpu/utilization"]
-    assert values() == ["cpu", None, None]
+    assert values() == [None, None, None]
     assert values(Figures(2, 5, 10), Figures(2, 7, 20)) == [2, 7, 15]
     assert values(Figures(2, 5, 10), Figures(3)) == ["2,3", 5, None]
 
@@ -192,12 +194,23 @@ def test_short_trials_add_up_on_their_card():
         ({}, 1000, {"percent": None}),
         ({}, 1000, {"doing": ("nothing", "nothing", "model")}),
         ({}, 1000, {"doing": ("nothing",), "allocations": 0, "role": "learner"}),
+        ({}, 1000, {"doing": ("nothing", "nothing", "model"), "role": "local learner"}),
+        ({}, 1000, {"doing": ("compiling",) * 29 + ("model",), "allocations": 0}),
         ({"if_unused": "ignore"}, 1000, {}),
     ],
-    ids=["a short while", "busy", "unknown", "an actor between calls", "an algorithm at rest", "turned off"],
+    ids=["brief", "busy", "unknown", "between calls", "at rest", "the driver's own work", "compiling", "turned off"],
 )
 def test_there_is_no_advice_without_evidence(spec, seconds, work):
     hold(world := World(**spec), seconds, **work)
+    assert advice(world) == []
+
+
+def test_time_in_which_a_card_is_free_does_not_count():
+    world = World()
+    for _ in range(2):
+        hold(world, 80)
+        world.clock.sleep(1800)
+    hold(world, 14)
     assert advice(world) == []
 
 

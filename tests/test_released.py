@@ -1,5 +1,7 @@
 """What the first release offered is still there, and what it stored still opens."""
 
+import csv
+import glob
 import json
 import os
 import subprocess
@@ -112,6 +114,9 @@ def test_a_sweep_a_train_run_and_a_checkpoint_of_the_first_release_are_restored(
     python("work.py", "store", env=variables)
     python("work.py", "restore")
     assert sim.cards() == {3}
+    (progress,) = glob.glob("sweep/*/progress.csv")
+    with open(progress) as file:
+        assert len({len(row) for row in csv.reader(file)}) == 1
     for name in "sweep", "train":
         with open(f"{name}/raygpu-report.json") as file:
             assert len(raygpu.GpuReport.parse(file.read()).runs) == 2

@@ -118,6 +118,13 @@ def test_the_file_follows_the_run_and_beats_while_nothing_happens(tmp_path, monk
     assert stored().runs[0].status == "finished"
 
 
+def test_a_folder_that_the_user_has_deleted_does_not_come_back(tmp_path):
+    (run := reporter.Reporter(GpuSpec())).keep_in(pyarrow.fs.LocalFileSystem(), str(tmp_path / "run"))
+    shutil.rmtree(tmp_path / "run")
+    run.close(None)
+    assert not (tmp_path / "run").exists()
+
+
 @pytest.mark.parametrize(
     ("percents", "words"),
     [

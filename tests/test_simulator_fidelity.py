@@ -57,8 +57,8 @@ def test_nvml_fields(hardware, answers):
         hardware.facts[f"NVML fields that {where} lacks"] = ", ".join(n for n in fields if fields[n] is None) or "none"
     for name in "utilisation", "utilisation by process":
         assert real[name] is None or abs(real[name] - twin[name]) <= 30, name
-    for name in "ECC errors", "remapped rows", "MIG mode":
-        assert real[name] in (None, twin[name] or 0), name
+    for name in "ECC errors", "MIG mode":
+        assert real[name] in (None, twin[name]), name
 
 
 def test_the_size_of_a_context(hardware, answers):

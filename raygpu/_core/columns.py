@@ -7,7 +7,7 @@ from typing import Any
 
 from raygpu._core.events import Figures
 
-DEVICE, PEAK_MEMORY, UTILIZATION = "raygpu/device", "raygpu/peak_memory", "raygpu/utilization"
+KEYS = DEVICE, PEAK_MEMORY, UTILIZATION = "raygpu/device", "raygpu/peak_memory", "raygpu/utilization"
 
 
 def result_columns(cards: Sequence[Figures]) -> dict[str, Any]:
@@ -16,7 +16,7 @@ def result_columns(cards: Sequence[Figures]) -> dict[str, Any]:
     percents = [each.utilization for each in cards]
     known = [each for each in percents if each is not None]
     return {
-        DEVICE: devices[0] if len(devices) == 1 else ",".join(map(str, devices)) or "cpu",
+        DEVICE: devices[0] if len(devices) == 1 else ",".join(map(str, devices)) or None,
         PEAK_MEMORY: max((each.peak or 0 for each in cards), default=0) or None,
         UTILIZATION: round(sum(known) / len(known), 1) if known and known == percents else None,
     }

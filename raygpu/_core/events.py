@@ -132,6 +132,9 @@ class Sample(OfAttempt):
     """Whether one of its cards is."""
 
 
+Doing = Literal["model", "input", "compiling", "other", "nothing"]
+
+
 @dataclass(frozen=True)
 class Reading:
     """A moment of a worker's, by its node's clock."""
@@ -139,7 +142,7 @@ class Reading:
     time: float
     cards: tuple[tuple[Level, Level], ...]
     """For each, the worker's own part and the whole."""
-    doing: Literal["model", "input", "other", "nothing"] = "nothing"
+    doing: Doing = "nothing"
     """By the stack of the user's code."""
     line: str = ""
     allocations: int = 0

@@ -28,6 +28,8 @@ class Stretch:
 
     start: float
     end: float = 0
+    held_s: float = 0
+    """Without the gaps between its workers."""
     percents: float = 0
     allocations: int = 0
     allocated_at: float = 0
@@ -37,6 +39,9 @@ class Stretch:
     lines: Counter[tuple[str, str]] = field(default_factory=Counter)
 
     def add(self, reading: Reading, position: int) -> None:
+        if reading.doing == "compiling":  # that leaves a card idle for minutes, and pays afterwards
+            return
+        self.held_s += min(max(reading.time - max(self.end, self.start), 0), 2 * _READING_S)
         whole, self.end = reading.cards[position][1], max(self.end, reading.time)
         self.longest_pause_s = max(self.longest_pause_s, reading.time - (self.allocated_at or self.start))
         if reading.allocations:
@@ -49,7 +54,7 @@ class Stretch:
 
     @property
     def is_over(self) -> bool:
-        return self.end - self.start >= WINDOW_S
+        return self.held_s >= WINDOW_S
 
     def advice(self, card: Card, *, is_learner: bool, can_pack: bool) -> Finding | None:
         """None for a card that is busy, or whose worker only waits for its next call."""
@@ -75,7 +80,7 @@ class Stretch:
         else:
             cause = f"The code was mostly{self._at('other', 'model') or ' in a library'}."
             fix = "use larger batches, or move slow work that needs no GPU out of the worker."
-        found = f"for {(self.end - self.start) / 60:.0f} minutes it was {self.percents / count:.0f}% busy. {cause}"
+        found = f"for {self.held_s / 60:.0f} minutes it was {self.percents / count:.0f}% busy. {cause}"
         return Finding("gpu-idle", found, fix)
 
     def _at(self, *doing: str) -> str:

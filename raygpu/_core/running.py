@@ -136,7 +136,9 @@ class Running:
                 if not stretch.is_over:
                     continue
                 del self._stretches[key]
-                if advice := stretch.advice(device.card, is_learner="learner" in check.role, can_pack=can_pack):
+                if advice := stretch.advice(
+                    device.card, is_learner=check.role.startswith("learner"), can_pack=can_pack
+                ):
                     self.note(worker, finding := worker.about(advice, devices=[device]))
                     self.once(finding.code, Warned((finding,)))
 

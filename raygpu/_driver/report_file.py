@@ -27,7 +27,7 @@ class WholeFile:
         self._filesystem = filesystem
         self.path = posixpath.join(folder, name)
         self.is_local = filesystem.type_name == "local"
-        self._can_move = True
+        self._can_move, self._has_folder = True, False
 
     def read_bytes(self, most: int) -> bytes | None:
         """Its start, or None if there is no file."""
@@ -38,7 +38,9 @@ class WholeFile:
 
     def write_bytes(self, data: bytes) -> None:
         """Where files can be moved, the old one is replaced in one step, so that a kill never leaves half a file."""
-        self._filesystem.create_dir(posixpath.dirname(self.path))
+        if not self._has_folder:  # only once, as one that the user has deleted must not come back
+            self._filesystem.create_dir(posixpath.dirname(self.path))
+            self._has_folder = True
         if self._can_move:
             partial = f"{self.path}.{uuid.uuid4().hex[:8]}.tmp"
             try:

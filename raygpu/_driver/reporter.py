@@ -53,7 +53,7 @@ class Reporter:
         self._save_failed = False
         self._metrics = Metrics()
         self._has_news, self._pause_s = False, 0.0
-        self._recording, self._writing, self._closed = threading.RLock(), threading.Lock(), threading.Event()
+        self._recording, self._writing, self._closed = threading.RLock(), threading.RLock(), threading.Event()
         self.keeps_raised_warnings = False
         """For a run that has no call of the user's to raise them in."""
         self.raised_warning: RayGpuWarning | None = None
@@ -104,8 +104,10 @@ class Reporter:
     def _keep_saving(self) -> None:
         """In a thread, so that slow storage holds up no run, and a quiet run still shows that its driver lives."""
         while not self._closed.wait(self._pause_s):
-            if self._has_news or time.time() - (self._record.run.updated or 0) >= _HEARTBEAT_S:
-                self._save()
+            is_due = self._has_news or time.time() - (self._record.run.updated or 0) >= _HEARTBEAT_S
+            with self._writing:
+                if is_due and not self._closed.is_set():
+                    self._save()
 
     def _save(self) -> None:
         if self._file is None:

@@ -18,9 +18,15 @@ def without_restart_alarm() -> Iterator[None]:
 
     This is for an actor in which those are not the user's. Whatever else is written meanwhile is passed on.
     """
-    if not _first_actor.acquire(blocking=False):
+    with contextlib.ExitStack() as stack:
+        if _first_actor.acquire(blocking=False):
+            with contextlib.suppress(OSError):  # a full disk is no reason to fail the actor
+                stack.enter_context(_filtered_stderr())
         yield
-        return
+
+
+@contextlib.contextmanager
+def _filtered_stderr() -> Iterator[None]:
     with tempfile.TemporaryFile() as kept, open(os.dup(2), "wb") as stderr:
         sys.stderr.flush()
         os.dup2(kept.fileno(), 2)

@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 import threading
 import time
-from typing import Literal
 
-from raygpu._core.events import Check, Figures, Reading, Readings
+from raygpu._core.events import Check, Doing, Figures, Reading, Readings
 from raygpu._core.plan import Plan
 from raygpu._devices import activity
 from raygpu._worker import probe, stack
@@ -16,8 +15,14 @@ from raygpu._worker.usage import Meter
 
 _TELL_S, _TELL_AT_REST_S = 3.0, 30.0
 _INPUT = (
-    *("torch.utils.data.", "torchvision.datasets.", "torchvision.io.", "datasets.", "webdataset.", "ray.data."),
+    *("torch.utils.data.", "torchvision.datasets.", "torchvision.io.", "webdataset.", "ray.data.iterator."),
     *("ray.rllib.execution.rollout_ops.", "ray.rllib.env.env_runner_group.", "ray.rllib.offline."),
+)
+_COMPILER = (
+    "torch._inductor.compile_fx.",
+    "torch._dynamo.convert_frame.",
+    "triton.compiler.",
+    "triton.runtime.autotuner.",
 )
 _MODEL = ("torch.nn.", "torch.optim.", "torch.autograd.")
 
@@ -26,7 +31,7 @@ class Reader:
     def __init__(self, plan: Plan, check: Check, meter: Meter, progress: Progress) -> None:
         self._check, self._meter, self._progress = check, meter, progress
         self._may_share = plan.part_of_card < 1 or plan.is_packed
-        self._checked_in_process = plan.mode == "worker"
+        self._checked_in_process, self._is_in_driver = plan.mode == "worker", check.role == "local learner"
         self._allocations = sum(meter.allocations()) if check.devices else 0
         self._sums, self._counts, self._count = [0.0] * len(check.devices), [0] * len(check.devices), 0
         self._untold: list[Reading] = []
@@ -50,9 +55,13 @@ class Reader:
                     self._counts[position] += 1
         return reading
 
-    def _doing(self) -> tuple[Literal["model", "input", "other", "nothing"], str]:
+    def _doing(self) -> tuple[Doing, str]:
+        if self._is_in_driver and not self._progress.calls:  # its thread has gone on to the user's other work
+            return "nothing", ""
         frames = stack.frames(self._progress.thread)
         modules = [f"{frame.f_globals.get('__name__')}." for frame, _ in frames]
+        if any(each.startswith(_COMPILER) for each in modules):
+            return "compiling", ""
         # A dataset's transforms may be modules too, so the input goes first.
         if any(each.startswith(_INPUT) for each in modules):
             return "input", stack.own_line(frames)

@@ -14,7 +14,7 @@ from ray.exceptions import RayTaskError
 from ray.tune.experiment import Trial
 from ray.tune.utils import flatten_dict
 
-from raygpu._core.columns import result_columns
+from raygpu._core.columns import DEVICE, KEYS, result_columns
 from raygpu._core.plan import Launch
 from raygpu._driver.run import Run
 from raygpu.errors import RayGpuError
@@ -57,9 +57,8 @@ class RestartingController(Controller):
         ray_method: Any = super()._on_training_result
         launch = self._launch_of(trial)
         self._session.reported(launch)
-        if any(each.check.role for each in self._session.running.of(launch)):  # RLlib's remote learners and runners
-            for each in result if isinstance(result, list) else [result]:
-                each.update(result_columns(self._session.running.figures([launch])))
+        for each in result if isinstance(result, list) else [result]:
+            self._complete_columns(trial, launch, each)
         events = (result[-1] if isinstance(result, list) else result).pop(EVENTS, None)
         if events is None:
             ray_method(trial, result)
@@ -67,6 +66,13 @@ class RestartingController(Controller):
         self._accept(events)
         self._held[trial] = _Held(launch, trial.status, lambda: ray_method(trial, result))
         self._settle(trial)
+
+    def _complete_columns(self, trial: Trial, launch: Launch, result: dict[str, Any]) -> None:
+        if "training_iteration" in trial.last_result and DEVICE not in trial.last_result:
+            for key in KEYS:  # it was restored from a run without them, and its CSV file has its header already
+                result.pop(key, None)
+        elif any(each.check.role for each in self._session.running.of(launch)):  # RLlib's remote learners and runners
+            result.update(result_columns(self._session.running.figures([launch])))
 
     def _died(self, trial: Trial, launch: Launch) -> None:
         """Its group is kept meanwhile, so that no other trial gets a card that is in doubt."""

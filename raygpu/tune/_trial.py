@@ -96,7 +96,8 @@ def checked(trainable: Any) -> Any:
             return {**result, events_key: events}
 
         def log_result(self, result: Any) -> None:
-            result.update(columns())
+            # A trial with no card of its own may pass on the result of an algorithm that has some.
+            result.update({key: value for key, value in columns().items() if value is not None or key not in result})
             super().log_result(result)
 
         def save(self, *args: Any, **kwargs: Any) -> Any:
