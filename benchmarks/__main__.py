@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -29,6 +30,17 @@ def cell(values):
     return f"{statistics.median(values):.3g}{spread}"
 
 
+def ratio(first, last):
+    """With enough rounds, the geometric mean of each round's ratio, and its 95% confidence interval."""
+    if len(first) < 6 or not all([*first, *last]):
+        return f"{statistics.median(last) / statistics.median(first):.2f}"
+    from scipy import stats  # here, so that no measured process has it for nothing
+
+    logs = [math.log(after / before) for before, after in zip(first, last, strict=True)]
+    mean, margin = statistics.fmean(logs), stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs)
+    return f"{math.exp(mean):.2f} ({math.exp(mean - margin):.2f} to {math.exp(mean + margin):.2f})"
+
+
 def report(name, rounds, cards):
     case = CASES[name]
     simulated = case.needs_faults or len(cards) < case.cards
@@ -44,8 +56,8 @@ def report(name, rounds, cards):
     for figure, values in figures.items():
         first, last = values[case.variants[0]], values[case.variants[-1]]
         has_ratio = len(case.variants) > 1 and not isinstance(first[0], str) and statistics.median(first)
-        ratio = f"{statistics.median(last) / statistics.median(first):.2f}" if has_ratio else ""
-        print(f"| {figure} | {' | '.join(cell(values[each]) for each in case.variants)} | {ratio} |", flush=True)
+        cells = [figure, *(cell(values[each]) for each in case.variants), ratio(first, last) if has_ratio else ""]
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main():

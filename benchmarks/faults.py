@@ -10,6 +10,8 @@ from benchmarks.bench import OURS, PLAIN, case
 from benchmarks.runs import steps
 
 WORKAROUND = "plain Ray, assert and max_failures=100"
+CAREFUL = "plain Ray, assert and max_failures=3"
+MAX_FAILURES = {WORKAROUND: 100, CAREFUL: 3}
 PATIENCE_S = 30
 HELD = [{"pid": 4242, "mib": 15200}]
 
@@ -90,7 +92,7 @@ def plain_ending(result):
     return "finishes" if result.metrics["right"] else "finishes with a wrong result"
 
 
-@case(variants=(WORKAROUND, PLAIN, OURS), rounds=1, needs_faults=True)
+@case(variants=(WORKAROUND, CAREFUL, PLAIN, OURS), rounds=2, needs_faults=True)
 def flaky(bench, variant):
     """48 trials on three nodes: one CUDA start in five fails, one card is dead, and one trial has a bug"""
     from ray import tune
@@ -102,14 +104,14 @@ def flaky(bench, variant):
     def trial(config):
         import torch
 
-        assert variant != WORKAROUND or torch.cuda.is_available()
+        assert variant not in MAX_FAILURES or torch.cuda.is_available()
         with log.open("a") as file:
             print(config["n"], file=file)
         if config["n"] == 7:
             raise ZeroDivisionError
         return {"step_s": steps(100)}
 
-    failures = tune.FailureConfig(max_failures=100 if variant == WORKAROUND else 0)
+    failures = tune.FailureConfig(max_failures=MAX_FAILURES.get(variant, 0))
     options = {
         "param_space": {"n": tune.grid_search(list(range(48)))},
         "run_config": tune.RunConfig(storage_path=str(bench.folder), failure_config=failures, verbose=0),

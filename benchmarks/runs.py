@@ -48,7 +48,7 @@ def sweep_seconds(bench, variant, count, resources=None, trainable=trial, config
     return time.perf_counter() - start
 
 
-@case(cards=2)
+@case(rounds=8, cards=2)
 def train(bench, variant):
     """Two Train workers, 2,000 steps each"""
     import ray.train.torch
@@ -82,7 +82,7 @@ def train(bench, variant):
     }
 
 
-@case(cards=2)
+@case(rounds=8, cards=2)
 def sweep(bench, variant):
     """8 trials of 500 steps on two cards"""
     import ray.tune  # noqa: F401  (before the clock starts)
@@ -118,7 +118,7 @@ def per_trial(bench, variant):
     return figures
 
 
-@case()
+@case(rounds=8)
 def rllib(bench, variant):
     """PPO on CartPole, with a local learner and RLlib's default two env runners"""
     from ray.rllib.algorithms.ppo import PPOConfig
