@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -32,6 +33,7 @@ _servers = []
 _facts = {}
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job, and all its children, would ignore it
 testbed.seal(_HOME)
 os.environ.update(RAY_DEDUP_LOGS="0", RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.5")
 os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])  # for `raygpu` and `ray`

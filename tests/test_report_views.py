@@ -138,9 +138,12 @@ def test_a_card_that_two_trials_share_is_held_once(percents, words):
     assert report(*trials).summary()[1] == f"GPU-hours: {words}"
 
 
-@pytest.mark.parametrize(("percent", "is_suggested"), [(None, True), (30, True), (95, False)])
-def test_packing_is_not_suggested_for_trials_that_keep_their_cards_busy(percent, is_suggested):
-    assert ("would fit" in report(busy(1, 0, 0, percent), busy(2, 1, 0, percent)).summary()[-1]) == is_suggested
+@pytest.mark.parametrize(
+    ("percent", "seconds", "is_suggested"), [(None, 60, True), (30, 60, True), (95, 60, False), (95, 2, True)]
+)
+def test_packing_is_not_suggested_for_trials_that_keep_their_cards_busy(percent, seconds, is_suggested):
+    trials = [busy(card, card, 0, percent, end=seconds) for card in (0, 1)]
+    assert ("would fit" in report(*trials).summary()[-1]) == is_suggested
 
 
 def test_a_notebook_gets_the_page_in_a_frame_and_a_dataframe():

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _HEADROOM = 1.2
 _STEP = 256 * MIB
 _NEGLIGIBLE = 0.05
+_TELLING_S = 6.0  # a shorter attempt's readings may be mostly of the check's own kernel
 _SATURATED_PERCENT = 80  # trials that keep a card this busy gain next to nothing from sharing it
 
 
@@ -74,7 +75,8 @@ def _on_memory(report: GpuReport, passed: list[Attempt]) -> list[str]:
     lines = [f"Peak GPU memory of a worker: {rough_size(peak)}."]
     trials = [attempt for attempt in passed if attempt.worker.startswith("trial") and len(attempt.cards) == 1]
     is_measured = report.spec.gpus_per_worker == "auto" and not report.spec.gpu_memory
-    percents = [card.utilization for card in cards if card.utilization is not None]
+    lasting = [card for attempt in passed if attempt.working_s() >= _TELLING_S for card in attempt.cards]
+    percents = [card.utilization for card in lasting if card.utilization is not None]
     if (
         not is_measured
         and sum(percents) <= _SATURATED_PERCENT * len(percents)
