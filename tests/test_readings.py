@@ -109,6 +109,7 @@ def test_a_reading_says_what_the_users_code_is_doing_and_the_last_ones_are_told_
     assert [(each.doing, bool(each.allocations)) for each in told.readings] == [
         *(("model", True), ("input", False), ("compiling", False), ("other", False), ("nothing", False))
     ]
+    assert [each.cards[0][0].utilization is None for each in told.readings[:2]] == [True, False]
     assert told.readings[0].line.startswith(f"{__file__}, line ")
     assert told.cards[0].peak == usage.cards[0].peak >= 16 * MIB
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _HEADROOM = 1.2
 _STEP = 256 * MIB
 _NEGLIGIBLE = 0.05
-_TELLING_S = 6.0  # a shorter attempt's readings may be mostly of the check's own kernel
+_TELLING_S = 6.0  # a shorter attempt has too few readings to judge by
 _SATURATED_PERCENT = 80  # trials that keep a card this busy gain next to nothing from sharing it
 
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 import threading
 import time
+from dataclasses import replace
 
 from raygpu._core.events import Check, Doing, Figures, Reading, Readings
 from raygpu._core.plan import Plan
 from raygpu._devices import activity
+from raygpu._devices.nvml import Level
 from raygpu._worker import probe, stack
 from raygpu._worker.progress import Progress
 from raygpu._worker.usage import Meter
@@ -35,6 +37,7 @@ class Reader:
         self._allocations = sum(meter.allocations()) if check.devices else 0
         self._sums, self._counts, self._count = [0.0] * len(check.devices), [0] * len(check.devices), 0
         self._untold: list[Reading] = []
+        self._is_first = True
         self._told_at, self._was_at_rest = -math.inf, False
         self._lock = threading.Lock()
 
@@ -47,6 +50,10 @@ class Reader:
         before, self._allocations = self._allocations, sum(self._meter.allocations())
         reading = Reading(time.time(), cards, *self._doing(), max(self._allocations - before, 0))
         with self._lock:
+            if self._is_first:  # NVML's utilisation is of the second before, and so not yet of the user's code
+                sizes = tuple((Level(None, own.memory), Level(None, whole.memory)) for own, whole in cards)
+                self._untold, self._is_first = [replace(reading, cards=sizes)], False
+                return reading
             self._untold.append(reading)
             self._count += 1
             for position, (own, _) in enumerate(cards):
