@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from testbed import ROOT
 
 import raygpu
-from raygpu.cli import command
+from raygpu.cli import command, timeline
 
 RELEASE = "f0cea44"
 RECORDED = json.loads((ROOT / "tests" / "data" / "surface-0.1.0.json").read_text())
@@ -31,6 +31,13 @@ def test_no_new_parameter_is_required():
     for part, items in surface.describe().items():
         new = set(items) - set(RECORDED[part]) if part.startswith("parameters") else ()
         assert [each for each in new if " = " not in each and "variadic" not in each] == []
+
+
+def test_the_timeline_is_imported_from_where_it_was_released():
+    record = raygpu.GpuReport.parse((ROOT / "tests" / "data" / "report-format-1.json").read_text())
+    page = timeline.page(record, "an old sweep")
+    assert "an old sweep" in page
+    assert timeline.heading(record.runs[0]) in page
 
 
 @pytest.mark.parametrize(
