@@ -58,12 +58,11 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
 
 
 def test_the_commands_and_spec_files_shown_are_valid():
-    lines = [line for name in PAGES for block in blocks(name, "sh") for line in block.splitlines()]
-    lines = [shlex.join(shlex.split(line, comments=True)) for line in lines if "raygpu " in line]
-    calls = [line.partition("raygpu ")[2] for line in lines if "raygpu " in line]
+    lines = [line for name in PAGES for block in blocks(name, "sh") for line in block.splitlines() if "raygpu " in line]
+    split = [shlex.split(line, comments=True) for line in lines]
+    calls = [words[at + 1 :] for words in split for at, word in enumerate(words[:-1]) if word.endswith("raygpu")]
     assert calls
-    for call in calls:
-        name, *arguments = shlex.split(call)
+    for name, *arguments in calls:
         command.commands[name].make_context(name, arguments)
     (shown,) = blocks("command-line.md", "yaml")
     assert raygpu.GpuSpec(**spec_file.parse(shown)).device_ids == (2, 3)
