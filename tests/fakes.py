@@ -51,6 +51,7 @@ class Mailbox:
 class Group:
     cards: list
     rests_until: float | None = None
+    may_be_reused: bool | None = None
 
 
 class Cluster:
@@ -89,13 +90,21 @@ class Cluster:
     def is_ready(self, request):
         return len(self.free()) >= request.gpus
 
+    def needs_steering(self, request):
+        return len(self.allowed) < 4
+
+    is_coming = is_ready
+
+    def expect(self, requests):
+        pass
+
     def take(self, request):
         self.withdraw(request)
         self.groups.append(Group(self.free()[: int(request.gpus)]))
         return self.groups[-1]
 
     def give_back(self, group, rest_s=0, reuse=False):
-        group.rests_until = self.clock.now + rest_s
+        group.rests_until, group.may_be_reused = self.clock.now + rest_s, reuse
         self.poll()
 
     def close(self, keep_lent=False):

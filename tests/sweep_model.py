@@ -13,6 +13,7 @@ from raygpu import Finding, GpuSpec
 from raygpu._core.capacity import Node, Request
 from raygpu._core.events import Check, Device, Failed, Load, NodeReading, Said, Shortfall, Usage, Use, Warned
 from raygpu._core.session import Session
+from raygpu._core.trial_actors import TrialActors
 from raygpu._devices.nvml import Card, Holder
 
 MIB = 1 << 20
@@ -129,7 +130,8 @@ class Model:
         spec = GpuSpec(**{"gpus_per_worker": "auto", **spec})
         self.cluster.is_idle = spec.device_ids == "idle"
         self.session = Session(spec, self.cluster, self.mailbox, self.events.append, self.clock)
-        self.sweep = self.session.begin_sweep()
+        self.actors = TrialActors(self.session)
+        self.sweep = self.actors.sweep
         self.request = Request([{"CPU": 1, "GPU": self.session.gpus(spec.gpus_per_worker, None)}])
         self._to_come, self.queued, self.live = list(reversed(trials)), [], []
         self.seconds = 0
@@ -210,8 +212,7 @@ class Model:
             return
         if not process.check:  # it waits for memory
             return
-        assert self.session.passes(launch)
-        self.sweep.began(launch)
+        assert self.actors.may_run(launch, (), is_reused=False)
         process.trial.starts.append((self.seconds, self.gpus.index(gpu)))
         gpu.most_at_once = max(gpu.most_at_once, len(gpu.processes))
 

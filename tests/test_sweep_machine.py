@@ -11,6 +11,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from raygpu._core.capacity import one_card
 from raygpu._core.events import AskedForCheckpoint, Failed, Sample, Usage, Use
 from raygpu._core.limits import allows
+from raygpu._core.plan import Work
+from raygpu._core.trial_actors import TrialActors
 from raygpu._devices.nvml import Card
 
 ONE = one_card()
@@ -20,21 +22,17 @@ MOST_RESTARTS, STALL_S = 2, 10_000
 
 
 class Sweep(RuleBasedStateMachine):
-    """Drives a session as Tune's adapter does, while workers fail, die and hang, and the mailbox is lost."""
+    """Drives a session as Tune's adapter does, while new and reused actors fail, die and hang, and mail is lost."""
 
     @initialize(allowed=st.sets(st.integers(0, 3), min_size=1), retries=st.integers(0, 3), trials=st.integers(1, 4))
     def begin(self, allowed, retries, trials):
         self.world = World(sorted(allowed), max_retries=retries, check_timeout_s=10, stall_timeout_s=STALL_S)
         self.session, self.cluster = self.world.session, self.world.cluster
-        self.queue, self.checking, self.running = list(range(trials)), [], []
+        self.actors = TrialActors(self.session)
+        self.queue, self.checking, self.running, self.reused = list(range(trials)), [], [], set()
         self.runs, self.faults, self.attempts, self.error = Counter(), Counter(), [0] * trials, None
         for _ in self.queue:
             self.cluster.ask(ONE)
-
-    def step(self, function, *arguments):
-        with self.session.deferring():
-            function(*arguments)
-        self.error = self.error or self.session.error
 
     def requeue(self, launch):
         self.queue.append(launch.unit)
@@ -43,7 +41,9 @@ class Sweep(RuleBasedStateMachine):
     @precondition(lambda self: not self.error)
     @rule()
     def place(self):
-        self.step(self.session.waiting.serve_queue)
+        with self.session.deferring():
+            self.actors.poll(expects_news=True)
+        self.error = self.session.error
         if self.queue and not self.error and self.cluster.is_ready(ONE):
             self.checking.append(new := self.session.launch(self.queue.pop(0), 1, ONE))
             self.attempts[new.unit] += 1
@@ -64,11 +64,20 @@ class Sweep(RuleBasedStateMachine):
             self.world.post(verdict)
         if fate == "is lost":
             self.world.mailbox.die()
-        asked = fate in ("answers", "is lost") and self.session.may_lack_verdict(current)
-        self.step(lambda: self.session.passes(current, [verdict] * asked, ended=fate != "hangs"))
-        assert current.failed == (code is not None or fate in ("dies", "hangs"))
-        if current.failed:
-            self.session.release(current, keep_group=True)
+        is_reused = current in self.reused
+        stage = "resetting" if is_reused else "starting"
+        if fate == "dies":
+            is_replaced = self.actors.ended(current, stage, died=True) == "replace"
+        elif fate == "hangs":
+            self.session.read()
+            is_replaced = self.actors.review(current, stage) == "replace"
+        else:
+            verdicts = [verdict] * (is_reused or self.session.may_lack_verdict(current))
+            is_replaced = not self.actors.may_run(current, verdicts, is_reused=is_reused)
+        self.error = self.session.error
+        assert is_replaced == (code is not None or fate in ("dies", "hangs"))
+        if is_replaced:
+            assert fate == "dies" or self.actors.ended(current, "idle", died=False) is None
             self.requeue(current)
         else:
             self.runs[current.unit] += 1
@@ -77,14 +86,15 @@ class Sweep(RuleBasedStateMachine):
 
     @precondition(lambda self: self.running and not self.error)
     @rule(
-        ending=st.sampled_from(["finishes", "has a bug", "raises from CUDA", "dies", "stalls"]),
+        ending=st.sampled_from(["finishes", "has a bug", "raises from CUDA", "dies", "stalls", "is rechecked"]),
         card_is_bad=st.booleans(),
         saves=st.booleans(),
         asks=st.booleans(),
+        reuses=st.booleans(),
     )
-    def end(self, ending, card_is_bad=False, saves=False, asks=False):
+    def end(self, ending, card_is_bad=False, saves=False, asks=False, reuses=False):
         current, attempt = self.running.pop(0)
-        card_is_bad &= ending not in ("finishes", "has a bug")
+        card_is_bad &= ending not in ("finishes", "has a bug", "is rechecked")
         if card_is_bad:
             self.cluster.verdicts[current.group.cards[0]] = "device-fault"
         current.work.has_saved = saves
@@ -93,6 +103,8 @@ class Sweep(RuleBasedStateMachine):
         if ending == "stalls":
             events.append(Sample(attempt, STALL_S, True))
             current.work.reported_at = -STALL_S
+        elif ending == "is rechecked":
+            events.append(self.world.check(current, "no-device", role="env runner"))
         elif ending != "dies":
             events.append(Usage(attempt, (Use("yes"),), "finished" if ending == "finishes" else "failed"))
         self.session.read()
@@ -100,11 +112,23 @@ class Sweep(RuleBasedStateMachine):
             self.world.post(event)
         self.session.read()
         if ending in ("dies", "stalls"):
-            self.session.recovery.died(current)
+            assert self.actors.ended(current, "running", died=True) == "hold"
+        elif ending == "is rechecked" and self.actors.review(current, "running") != "hold":
+            assert self.session.error
+            self.error = self.session.error
+            self.actors.ended(current, "idle", died=False)
+            return
         verdict = self.session.await_next_step(current)
         self.error = self.session.error
-        assert bool(verdict.restart or verdict.error) == (card_is_bad or ending == "stalls"), "whose fault it was"
+        is_our_fault = card_is_bad or ending in ("stalls", "is rechecked")
+        assert bool(verdict.restart or verdict.error) == is_our_fault, "whose fault it was"
         assert not (verdict.restart and saves and not asks), "a restart never costs a checkpoint"
+        if ending == "finishes" and reuses and self.queue and self.actors.may_reuse(current, self.queue[0]):
+            current.unit, current.work = self.queue.pop(0), Work()
+            self.cluster.withdraw(ONE)
+            self.reused.add(current)
+            self.checking.append(current)
+            return
         self.session.release(current, keep_group=True)
         if verdict.restart:
             self.faults[current.unit] += 1

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from raygpu._core.capacity import Request, one_card
 from raygpu._core.events import Mailbox
 from raygpu._core.limits import Limit
+from raygpu.errors import Finding
 
 Library = Literal["torch", "driver"]
 """What makes the check's CUDA calls."""
@@ -93,7 +94,8 @@ class Launch:
     group: Any = None
     placed_as: Request | None = None
     """What the group was acquired for, if the session acquired it."""
-    failed: bool = False
+    faults: Sequence[Finding] = ()
+    """Those of its failed check."""
     pause_s: float = 0
     is_never_ended: bool = False
     """Its worker is the user's own process, or a task or actor that Ray would run again."""

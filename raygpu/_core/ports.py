@@ -45,7 +45,13 @@ class Placer(Protocol):
 
     def is_ready(self, request: Request) -> bool: ...
 
+    def needs_steering(self, request: Request) -> bool: ...
+
+    def is_coming(self, request: Request) -> bool:
+        """Whether a steered group is likely within seconds."""
+
     def take(self, request: Request) -> Group: ...
+
     def hand_over(self, request: Request) -> Group:
         """`take`, for a group that is the user's to remove."""
 

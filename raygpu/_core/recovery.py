@@ -68,6 +68,10 @@ class Recovery:
         if workers and self._may_stall(launch):
             self._stall(launch, workers, self._now())
 
+    def interrupt(self, launch: Launch, findings: Sequence[Finding]) -> None:
+        """For work that has to end, for a fault that needs no kernel to confirm it."""
+        self._causes.setdefault(launch, Cause(findings))
+
     def saw_signs(self, worker: Worker, event: Signs) -> None:
         """Workers that share a card all see a sign, and some signs last or flicker. That calls for one kernel."""
         worker.signs, now, launch = [*worker.signs[-2:], event], self._now(), worker.launch

@@ -48,10 +48,10 @@ class Session:
         self, spec: GpuSpec, cluster: Cluster, mailbox: Mailbox, emit: Emit, clock: Clock | None = None
     ) -> None:
         self.spec, self.cluster, self._mailbox, self._emit = spec, cluster, mailbox, emit
-        self._clock = clock or Clock()
+        self.clock = clock or Clock()
         self._policy = Policy(spec.max_retries, exhaustive=spec.fallback == "cpu")
-        self.waiting = Waiting(spec.wait_timeout_s, cluster, emit, self._clock)
-        self._inbox = inbox = Inbox(spec, cluster, mailbox, emit, self._clock, self.defer)
+        self.waiting = Waiting(spec.wait_timeout_s, cluster, emit, self.clock)
+        self._inbox = inbox = Inbox(spec, cluster, mailbox, emit, self.clock, self.defer)
         self._checks, self.running, self.recovery = inbox.checks, inbox.running, inbox.recovery
         self.read, self.accept, self.post = inbox.read, inbox.accept, inbox.post
         self.on_cpu = False
@@ -68,12 +68,12 @@ class Session:
 
     def begin_sweep(self) -> Sweep:
         """For a run whose units are trials."""
-        self._inbox.sweep = Sweep(self.spec, self.cluster, self._mailbox, self._emit, self._clock, self.read)
+        self._inbox.sweep = Sweep(self.spec, self.cluster, self._mailbox, self._emit, self.clock, self.read)
         return self._inbox.sweep
 
     def begin_calls(self, desk: Desk) -> Dispatcher:
         """For a run whose units are plain tasks and actors."""
-        self._inbox.calls = Dispatcher(self, desk, self._emit, self._clock)
+        self._inbox.calls = Dispatcher(self, desk, self._emit, self.clock)
         return self._inbox.calls
 
     def gpus(self, setting: float | str | None, accelerator_type: str | None, *, is_alone: bool = True) -> float:
@@ -187,7 +187,7 @@ class Session:
         while True:
             verdicts = start(launch)
             if verdicts is None:
-                self._clock.sleep(_GRACE_S)
+                self.clock.sleep(_GRACE_S)
             if self.passes(launch, verdicts or (), ended=verdicts is None):
                 return launch
             self.release(launch, keep_group=not in_group)
@@ -225,19 +225,22 @@ class Session:
         """Whether `passes` would find a fault."""
         return self._checks.has_failed(launch.plan.key, ended=ended)
 
-    def passes(self, launch: Launch, verdicts: Sequence[Check] = (), *, ended: bool = False) -> bool:
+    def passes(
+        self, launch: Launch, verdicts: Sequence[Check] = (), *, ended: bool = False, is_retried: bool = True
+    ) -> bool:
         """Judge the checks that are over. False calls for a fresh process, and an error ends the run.
 
-        `verdicts` came straight from the workers. With `ended`, the workers are all up or dead.
+        `verdicts` came straight from the workers. With `ended`, the workers are all up or dead. A check that is not
+        `is_retried` was made in the midst of the work, so a failure calls for a restart, and the log promises none.
         """
         if not verdicts or ended:
             self.read()
         for each in verdicts:
             self.accept(each)
         self.raise_error()
-        return self.judge(launch, ended=ended)
+        return self.judge(launch, ended=ended, is_retried=is_retried)
 
-    def judge(self, launch: Launch, *, ended: bool = False) -> bool:
+    def judge(self, launch: Launch, *, ended: bool = False, is_retried: bool = True) -> bool:
         """`passes`, as of the last `read`."""
         checks = exonerated(
             [_named(each, launch.label(each.role)) for each in self._checks.take(launch.plan.key, ended=ended)]
@@ -253,7 +256,7 @@ class Session:
         if decision is None:
             self._has_started = True
             return True
-        launch.failed = True
+        launch.faults = findings
         self.cluster.avoid(decision.cards, decision.nodes, self._policy.causes)
         if any(check.in_driver for check in checks):
             raise error_for(findings, f"{_NOT_STARTED} Restart Python to try again.")
@@ -261,7 +264,7 @@ class Session:
             nothing_works = not self._policy.any_worked and self._spare_cards_fail(launch.request, findings)
             note = self.how_to_resume if self._has_started else _NOT_STARTED
             raise error_for(list(dict.fromkeys(findings + self.cluster.causes)), note, no_usable_gpu=nothing_works)
-        self.say(_retry_text(findings, decision))
+        self.say(_retry_text(findings, decision, is_retried))
         launch.pause_s = decision.delay_s
         self.waiting.pause(decision.delay_s)
         return False
@@ -284,7 +287,7 @@ class Session:
     # Workers that have started.
 
     def reported(self, launch: Launch) -> None:
-        launch.work.reported_at = self._clock.time()
+        launch.work.reported_at = self.clock.time()
 
     def next_step(self, launch: Launch, *, has_failed: bool = False) -> NextStep | None:
         """For work that has failed or come to its end, as of the last `read`. None while its cards are being tried."""
@@ -327,7 +330,7 @@ class Session:
 
     def await_cause(self, launch: Launch) -> None:
         while self.recovery.must_wait(launch):
-            self._clock.sleep(_POLL_S)
+            self.clock.sleep(_POLL_S)
             self.read()
 
     def await_next_step(self, launch: Launch) -> NextStep:
@@ -358,7 +361,7 @@ class Session:
             if self._inbox.launches:
                 self.read()
             while self.recovery.doubts_a_result:
-                self._clock.sleep(_POLL_S)
+                self.clock.sleep(_POLL_S)
                 self.read()
         finally:
             self.cluster.placer.close(keep_lent=keep_groups)
@@ -371,8 +374,9 @@ def _named(check: Check, worker: str) -> Check:
     )
 
 
-def _retry_text(findings: Sequence[Finding], decision: Decision) -> str:
+def _retry_text(findings: Sequence[Finding], decision: Decision, is_retried: bool) -> str:
     first, where = findings[0], listed([finding.place for finding in findings], 3)
     avoided = "node" if decision.nodes else "card" if decision.cards else ""
-    avoiding = f", and avoiding the {avoided} from now on" if avoided else ""
-    return f"[{first.code}] {where}: {first.found.rstrip('.')}. Retrying in a fresh process{avoiding}."
+    steps = ["retrying in a fresh process"] * is_retried + [f"avoiding the {avoided} from now on"] * bool(avoided)
+    sentences = [f"[{first.code}] {where}: {first.found.rstrip('.')}", ", and ".join(steps).capitalize()]
+    return " ".join(f"{each}." for each in sentences if each)

@@ -7,7 +7,7 @@ puts it, and is only kept off the cards that strangers have filled.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 
 from raygpu._core.capacity import Request, share_for
@@ -92,6 +92,11 @@ class Sweep:
         if slot:
             self._by_slot[slot], self._next_look = launch, 0
             self.packer.add(slot)
+
+    def warn_of_wall_time(self, request: Request, users: Iterable[str]) -> None:
+        """`users` are the schedulers and stop criteria that go by it."""
+        if self._is_auto and 0 < request.gpus < 1:
+            self._news.of_wall_time(users)
 
     def has_card(self, launch: Launch) -> bool:
         return launch in self._trials and bool((slot := self._trials[launch].slot) and slot.card)

@@ -105,7 +105,6 @@ class Placer:
         return bool(self._ready[request]) and self._is_current(self._ready[request][0])
 
     def is_coming(self, request: Request) -> bool:
-        """Whether a steered group is likely within seconds."""
         return self.is_ready(request) or self.is_steering or request not in self._busy
 
     def take(self, request: Request) -> PlacementGroup:

@@ -1,4 +1,4 @@
-"""Tune's resource and actor managers, on top of raygpu's placer."""
+"""The helpers of Tune's controller: its actors get raygpu's placer, and classes that have the check."""
 
 from __future__ import annotations
 
@@ -16,6 +16,18 @@ from raygpu._core.plan import Launch
 from raygpu._core.sweep import Sweep
 from raygpu._placement.placer import Placer
 from raygpu.tune._resources import as_request
+from raygpu.tune._trial import checked
+
+
+class ClassCache:
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+        self._classes: dict[Any, Any] = {}
+
+    def get(self, trainable: Any) -> Any:
+        if trainable not in self._classes:
+            self._classes[trainable] = self._inner.get(checked(trainable))
+        return self._classes[trainable]
 
 
 @dataclass(eq=False)

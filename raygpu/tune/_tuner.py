@@ -39,10 +39,10 @@ def _not_about_idle_gpus(record: logging.LogRecord) -> bool:
 @contextlib.contextmanager
 def _guarding(run: Run) -> Iterator[None]:
     """Inside, a sweep that Tune starts on this thread is checked and pinned."""
-    from raygpu.tune._packing import PackingController  # it imports the hooks, which must be verified first
+    from raygpu.tune._controller import Controller  # it imports the hooks, which must be verified first
 
     logger, own_filter = logging.getLogger("ray.tune.tune"), functools.partial(_not_about_idle_gpus)
-    with run, _private.CONTROLLER.using(functools.partial(PackingController, run)):
+    with run, _private.CONTROLLER.using(functools.partial(Controller, run)):
         run.connect()
         logger.addFilter(own_filter)  # Tune says so before the trials' resources are set
         try:

@@ -25,6 +25,7 @@ class News:
         self._said_at: dict[tuple[str | None, int], float] = {}
         self._limits: set[str] = set()
         self._crowded: set[CardKey] = set()
+        self._has_warned_of_wall_time = False
 
     def of_plans(self, offers: Mapping[Request, Offer], reasons: Mapping[CardKey, str], now: float) -> None:
         """`reasons` are those for the limits that have just changed."""
@@ -59,6 +60,13 @@ class News:
 
     def _say(self, text: str) -> None:
         self._emit(Said(f"packing: {text}"))
+
+    def of_wall_time(self, users: Iterable[str]) -> None:
+        if not self._has_warned_of_wall_time and (users := list(users)):
+            self._has_warned_of_wall_time = True
+            found = f"{listed(users)} go{'es' * (len(users) == 1)} by wall time, and packed trials slow each other."
+            fix = 'go by "training_iteration" (time_attr, stop), or set gpus_per_worker=1.'
+            self._emit(Warned((Finding("wall-time", found, fix),)))
 
     def of_strangers(self, before: Mapping[CardKey, str], now: Mapping[CardKey, str]) -> None:
         """Each has the reasons for the cards that are closed. A warning is for a card's first stranger outside Ray."""

@@ -1,0 +1,98 @@
+"""The session's decisions about a sweep's actors: which may run, which is reused or replaced, and what a death costs.
+
+Until a trial's code has begun, a fault costs it a fresh actor and nothing else. From then on the session's next step
+decides, and Tune's adapter holds the trial until that is known.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Literal
+
+from raygpu._core.events import Check, Said
+from raygpu._core.plan import Launch
+from raygpu._core.session import Session
+
+Stage = Literal["starting", "resetting", "running", "idle"]
+"""What an actor is doing for its trial. One that is being reused is resetting, and an idle one has no trial."""
+Action = Literal["replace", "hold", None]
+"""Give the trial a fresh actor, of which Tune's callbacks hear nothing; or hold it for the next step; or neither."""
+
+_READ_S = 0.5
+
+
+class TrialActors:
+    def __init__(self, session: Session) -> None:
+        self._session, self.sweep = session, session.begin_sweep()
+        self._next_read = 0.0
+
+    def poll(self, *, expects_news: bool) -> bool:
+        """Move the queue on. Returns whether it is time to `read`.
+
+        With no news expected it never is, so that the first actors do not wait for the mailbox's process to start.
+        """
+        self.sweep.poll()
+        self._session.waiting.serve_queue()
+        if is_due := expects_news and (now := self._session.clock.monotonic()) >= self._next_read:
+            self._next_read = now + _READ_S
+        return is_due
+
+    def may_run(self, launch: Launch, verdicts: Sequence[Check], *, is_reused: bool) -> bool:
+        """For an actor that is up, or has been reset. If it may not, replace it."""
+        if may := self.sweep.may_begin(launch) and self._passes(launch, verdicts, ended=not is_reused):
+            self.sweep.began(launch)
+        return may
+
+    def review(self, launch: Launch, stage: Stage) -> Action:
+        """For an actor that has a trial, as of the last `read`. To hold its trial, end the actor first."""
+        session = self._session
+        if stage != "running":
+            has_to_move = stage == "starting" and not self.sweep.may_begin(launch)
+            return "replace" if has_to_move or (session.has_failed(launch) and not self._passes(launch)) else None
+        # Ray restarts an RLlib trial's env runners by itself, and each is then checked again.
+        if (session.has_failed(launch) or session.has_news(launch)) and not self._passes(launch, is_retried=False):
+            if session.error:
+                return "replace"
+            session.recovery.interrupt(launch, launch.faults)
+        return "hold" if session.recovery.has_cause(launch) else None
+
+    def ended(self, launch: Launch, stage: Stage, *, died: bool) -> Action:
+        """For an actor that is being removed. Its launch is released, unless its trial is to be held."""
+        session = self._session
+        # A cached actor may have been ended for a fault of its last trial's, which must not cost the next one anything.
+        is_free = stage in ("starting", "resetting") and (
+            (stage == "resetting" and session.recovery.has_cause(launch))
+            or not self.sweep.may_begin(launch)
+            or not self._passes(launch, ended=True)
+        )
+        if died and stage != "idle" and not is_free:
+            # Its group is kept meanwhile, so that no other trial gets a card that is in doubt.
+            session.read()
+            session.recovery.died(launch)
+            return "hold"
+        # A dead actor's node may be dead too, which Ray takes a while to notice. So its group serves no next trial.
+        session.release(launch, keep_group=bool(launch.pause_s) or not died)
+        return "replace" if is_free else None
+
+    def keeps_own_actor(self, launch: Launch, *, is_placed: bool) -> bool:
+        """Tune would drop a trial's own actor for a cached one, and so never reach a card that takes a while to get."""
+        placer = self._session.cluster.placer
+        if self.sweep.is_shared(launch.request):
+            return self.sweep.has_card(launch)
+        return placer.needs_steering(launch.request) and (is_placed or placer.is_coming(launch.request))
+
+    def may_reuse(self, cached: Launch | None, unit: Hashable) -> bool:
+        """Whether a cached actor may serve this trial. One that has died has no launch."""
+        return cached is not None and self.sweep.may_renew(cached, unit)
+
+    def refused_reset(self, launch: Launch) -> None:
+        """The actor has asked to be replaced. With no doubt about its card, the last trial's tensors are the reason."""
+        if not self._session.recovery.is_pending(launch):
+            text = "a trial left tensors on its card, so the next gets a fresh process."
+            self._session.running.once("leftovers", Said(text))
+
+    def _passes(self, launch: Launch, verdicts: Sequence[Check] = (), **options: bool) -> bool:
+        """Once an error is to end the sweep, no actor passes."""
+        with self._session.deferring():
+            self._session.passes(launch, verdicts, **options)
+        return not (launch.faults or self._session.error)

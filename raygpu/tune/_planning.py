@@ -1,0 +1,141 @@
+"""Tune's controller before a trial has an actor: the resources that it gets, and the plan that goes to the actor.
+
+Nothing of raygpu's enters the experiment's saved state. `_private.py` lists the methods that override Tune's.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from ray.tune.execution.tune_controller import TuneController
+from ray.tune.experiment import Trial
+from ray.tune.stopper import TimeoutStopper
+
+from raygpu._core.capacity import Request
+from raygpu._core.plan import Launch, Work
+from raygpu._core.sweep import Sweep
+from raygpu._driver.context import driver
+from raygpu._driver.run import Run
+from raygpu._ray import hooks
+from raygpu._worker import nesting
+from raygpu.tune import _private, _resources
+from raygpu.tune._manager import Resources
+
+_WALL_TIMES = ("time_total_s", "time_this_iter_s", "time_since_restore", "timestamp")
+
+
+def _reset_as_asked(trial: Trial) -> Trial:
+    """A trial that is begun anew would take raygpu's plan for the old one as the user's own request."""
+    vars(trial)["placement_group_factory"] = trial._default_placement_group_factory
+    return Trial.reset(trial)
+
+
+class PlanningController(TuneController):
+    def __init__(self, run: Run, sweep: Sweep, **arguments: Any) -> None:
+        """A subclass sets its own attributes first, so that they are not pickled either."""
+        self._run, self._session, self._sweep = run, run.session, sweep
+        self._resources = Resources(run.cluster.placer, sweep)
+        self._planned: dict[Trial, _resources.TrialResources] = {}
+        self._not_pickled = {*vars(self), "_not_pickled"}
+        super().__init__(**arguments)  # which already adds the trials of a restored experiment
+        hooks.require_attributes(self, _private.CONTROLLER_ATTRIBUTES)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name not in self._not_pickled}
+
+    def _request(self, trial: Trial) -> Request:
+        return self._resources.request(trial.placement_group_factory)
+
+    def _requeue_restored_trials(self, trials: list[Trial], resume_config: Any) -> None:
+        for trial in trials:
+            vars(trial)["reset"] = functools.partial(_reset_as_asked, trial)
+        try:
+            super()._requeue_restored_trials(trials, resume_config)
+        finally:
+            for trial in trials:
+                del trial.reset
+
+    def add_trial(self, trial: Trial) -> None:
+        hooks.require_attributes(trial, _private.TRIAL_ATTRIBUTES)
+        if self._placeholder_resolvers:
+            trial.resolve_config_placeholders(self._placeholder_resolvers)
+        own = trial._default_placement_group_factory, trial._setup_default_resource
+        vars(trial)["get_trainable_cls"] = functools.cache(trial.get_trainable_cls)  # each call unpickles it anew
+        if trial.status != Trial.TERMINATED and not self._session.error:
+            with self._session.deferring():
+                trial._default_placement_group_factory = self._session.attempt(lambda: self._plan(trial))
+                trial._setup_default_resource = False
+        try:
+            super().add_trial(trial)
+        finally:
+            trial._default_placement_group_factory, trial._setup_default_resource = own
+            del trial.get_trainable_cls
+
+    def _plan(self, trial: Trial) -> Any:
+        """Returns the trial's new placement group factory."""
+        trial.create_placement_group_factory()
+        planned = _resources.plan(self._run, trial.get_trainable_cls(), trial.config, trial.placement_group_factory)
+        request = self._resources.request(planned.factory)
+        self._sweep.most_at_once = self._most_at_once()
+        self._run.cluster.admit(request, self._sweep.most_at_once)
+        if not self._planned:
+            self._session.announce("Tune trials' learners" if planned.config else "Tune trials", planned.gpus, request)
+        self._planned[trial] = planned
+        return planned.factory
+
+    def _most_at_once(self) -> int | None:
+        search = self._search_alg
+        limits = [getattr(each, "max_concurrent", 0) for each in (search, getattr(search, "searcher", None))]
+        return min((int(limit) for limit in (*limits, search.total_samples) if limit and limit < 1e6), default=None)
+
+    def _plan_anew(self) -> None:
+        """Give every trial its new resources. None may have an actor."""
+        for trial in list(self._staged_trials):
+            self._unstage_trial_with_resources(trial)
+        self._resources_to_pending_trials.clear()
+        self._planned.clear()
+        for trial in self.get_trials():
+            if not trial.is_finished():
+                trial.update_resources(self._plan(trial))
+            if trial.status == Trial.PENDING:
+                self._pending_trials_list.append(trial)
+                self._resources_to_pending_trials[trial.placement_group_factory].add(trial)
+
+    def _launch(self, trial: Trial, arguments: dict[str, Any]) -> Launch:
+        """For a new actor. Its plan is added to the `arguments` of its constructor."""
+        planned, request = self._planned[trial], self._request(trial)
+        gpus = _resources.head_gpus(trial.placement_group_factory) if request.gpus else planned.gpus
+        launch = self._session.launch(
+            trial.trial_id, gpus, request, by_default=planned.by_default, sees_own_cards_only=True
+        )
+        self._assign(launch, trial)
+        self._sweep.warn_of_wall_time(request, self._wall_time_users(trial))
+        if planned.config:
+            from raygpu.rllib._config import changes_for, runners_on_cpu
+
+            on_cpu = runners_on_cpu(self._run)
+            arguments["config"].update(
+                changes_for(trial.get_trainable_cls(), trial.config, planned.config, on_cpu=on_cpu)
+            )
+        prepare = [nesting.watch_trainers, None if planned.by_default else driver.flags.in_trial]
+        prepare += [driver.flags.in_gpu_trial] if gpus and not planned.config else []
+        arguments.update(raygpu_plan=launch.plan, raygpu_prepare=list(filter(None, prepare)))
+        return launch
+
+    def _assign(self, launch: Launch, trial: Trial) -> None:
+        """Ray itself restores a class. A function has to ask for its checkpoint."""
+        can_resume = not self._planned[trial].is_function
+        launch.unit, launch.name, launch.work = trial.trial_id, f"trial {trial}", Work(can_resume=can_resume)
+
+    def _wall_time_users(self, trial: Trial) -> Iterator[str]:
+        scheduler = getattr(self._scheduler_alg, "_base_scheduler", self._scheduler_alg)
+        if getattr(scheduler, "_time_attr", None) in _WALL_TIMES:
+            yield type(scheduler).__name__
+        yield from (f"stop={{{name!r}: ...}}" for name in trial.stopping_criterion if name in _WALL_TIMES)
+        stoppers = [self._stopper]
+        for each in stoppers:
+            stoppers += getattr(each, "_stoppers", ())
+        if any(isinstance(each, TimeoutStopper) for each in stoppers):
+            yield "the sweep's time budget"
