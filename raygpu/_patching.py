@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
+from importlib import import_module
 from typing import Any
 
 import wrapt
@@ -118,36 +119,24 @@ def _patch_trainers(module: Any) -> None:
     _replace(f"{module.__name__}:DataParallelTrainer.__init__", trainer)
 
 
-def _patch_torch(torch: Any) -> None:
+def _guard_trainer(rays: Any, get_ours: Callable[[], Any]) -> None:
     @functools.cache
     def guarded(wanted: Any) -> Any:
-        from raygpu.train._trainer import GpuTrainer
-
-        if issubclass(wanted, GpuTrainer):
+        if issubclass(wanted, ours := get_ours()):
             return wanted
-        return GpuTrainer if wanted is torch.TorchTrainer else type(wanted.__name__, (wanted, GpuTrainer), {})
+        return ours if wanted is rays else type(wanted.__name__, (wanted, ours), {})
 
-    _construct_as(torch.TorchTrainer, guarded)
+    _construct_as(rays, guarded)
+
+
+def _patch_torch(torch: Any) -> None:
+    _guard_trainer(torch.TorchTrainer, lambda: import_module("raygpu.train._trainer").GpuTrainer)
 
 
 def _patch_boosting(module: Any) -> None:
     package = module.__name__.split(".")[3]
     rays = getattr(module, "XGBoostTrainer" if package == "xgboost" else "LightGBMTrainer")
-
-    @functools.cache
-    def guarded(wanted: Any) -> Any:
-        from raygpu.train import _boosting
-
-        ours = _boosting.guarded(rays, package)
-        return (
-            wanted
-            if issubclass(wanted, ours)
-            else ours
-            if wanted is rays
-            else type(wanted.__name__, (wanted, ours), {})
-        )
-
-    _construct_as(rays, guarded)
+    _guard_trainer(rays, lambda: import_module("raygpu.train._boosting").guarded(rays, package))
 
 
 def _patch_tune(tune: Any) -> None:

@@ -1,4 +1,4 @@
-"""Ray's queue, its workers and the desk, for a dispatcher with no Ray. One node has all the cards."""
+"""Ray's queue, its workers and the mailbox, for a dispatcher with no Ray. One node has all the cards."""
 
 import contextlib
 from dataclasses import dataclass, field, replace

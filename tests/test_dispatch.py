@@ -6,9 +6,10 @@ import pytest
 import torch
 from task_model import Model
 
+from raygpu._core.tasks.calls import MOST_MOVES
 from raygpu._core.tasks.turns import slots
 from raygpu._driver.rays_lines import RaysLines
-from raygpu._tasks import twins
+from raygpu._tasks import checked
 from raygpu._views import timeline
 
 
@@ -43,6 +44,17 @@ def test_a_task_that_ray_retries_onto_a_colleagues_card_moves_before_any_check()
     jobs = model.submit(3)
     model.run()
     assert [each.state for each in jobs] == ["finished"] * 3 and model.checked_on == {2, 3}
+
+
+@pytest.mark.parametrize(("moves", "code"), [(MOST_MOVES - 1, None), (MOST_MOVES, "forbidden-device")])
+def test_a_task_that_has_used_up_its_moves_fails_by_name(moves, code):
+    model = Model(tickets=False)
+    (job,) = model.submit(1)
+    model.place()
+    assert job.card not in (2, 3)
+    model.ask(job, moves=moves)
+    model.run()
+    assert (job.error and job.error.code) == code
 
 
 def test_with_no_card_left_every_call_ends_with_the_cause():
@@ -146,4 +158,4 @@ def test_ray_is_not_left_to_call_a_move_a_crash_or_to_count_the_spare_retries():
 def test_only_code_that_computes_with_torch_alone_needs_a_gpu_build_of_it():
     names = {"torch": torch, "Linear": torch.nn.Linear, "Booster": type("Booster", (), {"__module__": "xgboost.core"})}
     cases = {"torch.ones(1)": True, "Linear(1, 1)": True, "Booster(torch.load(''))": False, "print()": False}
-    assert {code: twins._uses_torch([eval(f"lambda: {code}", names)]) for code in cases} == cases
+    assert {code: checked._uses_torch([eval(f"lambda: {code}", names)]) for code in cases} == cases

@@ -4,6 +4,7 @@ import json
 import os
 import threading
 import time
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -199,6 +200,14 @@ def test_schedulers_and_searchers_work_with_packed_and_reused_actors(sim, recwar
     assert ["wall-time" in str(each.message) for each in recwarn if each.category is RayGpuWarning] == [
         True
     ] * goes_by_wall_time
+    assert nothing_is_reserved()
+
+
+def test_a_warning_that_is_an_error_ends_the_sweep_as_itself(sim):
+    warnings.simplefilter("error", RayGpuWarning)
+    run = tune.RunConfig(storage_path=os.getcwd(), verbose=0, stop={"time_total_s": 1})
+    with pytest.raises(RayGpuWarning, match="wall-time"):
+        gpu_tuner(Steps, resources=AUTO, run_config=run).fit()
     assert nothing_is_reserved()
 
 

@@ -172,6 +172,8 @@ def test_a_browser_draws_each_cards_bars_and_utilization(tmp_path, count, view):
     record.runs = [RunRecord(start=0, end=seconds, status="finished", cards=cards)]
     (page := tmp_path / "page.html").write_text(timeline.page(record, "") if view == "page" else record._repr_html_())
     options = "--headless --no-sandbox --disable-gpu --disable-background-networking --window-size=1200,700".split()
+    # In a process of its own, the notebook's frame may be drawn only after the screenshot.
+    options += ["--disable-features=IsolateSandboxedIframes", "--virtual-time-budget=5000"]
     places = f"--user-data-dir={tmp_path}/profile", f"--screenshot={tmp_path}/page.png", page.as_uri()
     subprocess.run(["chromium", *options, *places], capture_output=True, check=True, timeout=120)
     picture = Image.open(tmp_path / "page.png").convert("RGB")

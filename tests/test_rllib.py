@@ -1,7 +1,9 @@
+import contextlib
 import os
 import pickle
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -143,7 +145,10 @@ def test_an_offline_algorithm_trains_and_restores(sim, tmp_path):
 
 def test_two_algorithms_in_one_driver_take_different_cards_and_a_third_is_refused(sim):
     spec = {"device_ids": [2, 3]}
-    first, second = GpuAlgorithm(ppo(), spec), GpuAlgorithm(ppo(), spec)
+    start = threading.Thread.start
+    with ThreadPoolExecutor() as threads:
+        first, second = threads.map(GpuAlgorithm, [ppo(), ppo()], [spec, spec])
+    assert threading.Thread.start is start
     assert {each.gpu_report.attempts[0].cards[0].device for each in (first, second)} == {2, 3}
     assert "stop()" in str(fault("insufficient-resources", ppo(), spec))
     first.stop()
@@ -459,6 +464,30 @@ def test_under_tune_a_subclass_with_its_own_resources_trains_on_that_gpu(sim, tm
     files = [path for path in (tmp_path / "sweep").glob("*/checkpoint_*/**/*") if path.is_file()]
     assert files
     assert not [path for path in files if b"raygpu" in path.read_bytes()]
+
+
+def test_under_tune_a_recreated_runner_that_fails_its_check_restarts_the_trial(sim, said, tmp_path):
+    class KillTheRunner(tune.Callback):
+        def on_checkpoint(self, **_):
+            if not sim.events("init", error=100):
+                sim.machine(init={"error": 100, "times": 1})
+                (runner,) = [each for each in tuner.gpu_report.attempts if "env runner" in each.worker]
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(runner.pid, signal.SIGKILL)
+
+        def __reduce__(self):
+            return tune.Callback, ()
+
+    space = ppo().env_runners(num_env_runners=1, num_gpus_per_env_runner=1)
+    space.fault_tolerance(delay_between_env_runner_restarts_s=0)
+    run = run_config(tmp_path)
+    run.checkpoint_config.checkpoint_frequency, run.callbacks = 1, [KillTheRunner()]
+    run.stop = lambda _, result: result["iterations_since_restore"] < result["training_iteration"]
+    tuner = gpu_tuner(PPO, param_space=space, run_config=run)
+    (result,) = tuner.fit()
+    assert (result.error, result.metrics["iterations_since_restore"]) == (None, 1)
+    assert result.metrics["training_iteration"] > 1
+    assert sum(line.startswith("[no-device]") and "restarting (1 of 2)" in line for line in said()) == 1
 
 
 def test_under_tune_a_named_algorithm_with_a_remote_learner_stops_on_a_fault_and_restores(sim, tmp_path):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -144,10 +145,10 @@ def test_cuda_in_a_worker_with_no_gpu_gets_both_ways_out(sim):
 def test_only_what_is_new_and_of_the_hardware_is_a_sign(sim, change, words):
     sim.machine([{**A100, "ecc_uncorrected": 3, "xids": [48], "remapped_rows": {"uncorrectable": 2}}])
     health = Health(nvml.inventory().cards[0])
-    assert health.news() == []
+    assert health.new_signs() == []
     sim.change(0, **change)
-    assert [words in sign for sign in health.news()] == [True] * bool(words)
-    assert bool(health.news()) == (words == "lost")
+    assert [words in sign for sign in health.new_signs()] == [True] * bool(words)
+    assert bool(health.new_signs()) == (words == "lost")
 
 
 @pytest.mark.parametrize(
@@ -241,6 +242,20 @@ def test_an_error_that_ends_a_thread_is_told(sim):
     assert until(lambda: [each.names_hardware for each in events if isinstance(each, Failed)]) == [True]
 
 
+def test_in_a_driver_each_learner_hears_only_of_its_own_threads(sim):
+    compute()
+    heard, threads = [[], []], [threading.Thread(target=compute) for _ in range(2)]
+    monitors = [Monitor(Plan(1), replace(checked(), role="local learner"), each.append, lambda: 0) for each in heard]
+    for monitor in monitors:
+        monitor.start()
+    monitors[1].threads.add(threads[0])
+    sim.change(0, kernel="ecc")
+    for thread in threads:
+        thread.start()
+        thread.join()
+    assert [sum(isinstance(each, Failed) for each in events) for events in heard] == [0, 1]
+
+
 def test_work_whose_last_call_raised_has_failed_however_it_is_stopped(sim):
     monitor, events = monitored()
     with pytest.raises(KeyError), Call(monitor):
@@ -250,7 +265,7 @@ def test_work_whose_last_call_raised_has_failed_however_it_is_stopped(sim):
 
 
 def test_a_monitor_that_breaks_or_hangs_harms_nothing(sim, monkeypatch):
-    monkeypatch.setattr(Health, "news", lambda self: time.sleep(600))
+    monkeypatch.setattr(Health, "new_signs", lambda self: time.sleep(600))
     monitor, events = monitored(stall_s=1)
     until(lambda: len(events) > 3)
     monkeypatch.setattr(monitor, "_tell", lambda event: 1 / 0)

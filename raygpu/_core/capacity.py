@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import Any
 
 from raygpu._core.limits import Limit
-from raygpu.errors import listed
+from raygpu.errors import Finding, listed
 
 Bundle = Mapping[str, float]
 Selector = Mapping[str, str]
@@ -155,13 +155,7 @@ def slots(nodes: Sequence[Node], bundle: Bundle, selector: Selector | None = Non
     return sum(map(bool, counts)) if strategy == "STRICT_SPREAD" else sum(counts)
 
 
-@dataclass(frozen=True)
-class Misfit:
-    found: str
-    fix: str
-
-
-def misfit(request: Request, nodes: Sequence[Node]) -> Misfit | None:
+def misfit(request: Request, nodes: Sequence[Node]) -> Finding | None:
     """Why a request cannot fit, and what would; None if it can."""
     if request.strategy == "STRICT_PACK" and len(nodes) > 1:
         if all(misfit(request, [node]) for node in nodes):
@@ -216,8 +210,8 @@ def _fewer(bundle: Bundle, room: int, count: int, nodes: Sequence[Node]) -> str:
     return f"{fix}."
 
 
-def _explain(request: Request, nodes: Sequence[Node], fix: str) -> Misfit:
+def _explain(request: Request, nodes: Sequence[Node], fix: str) -> Finding:
     names = total(request.bundles)
     present = [f"{node.name} has {bundle_text(node.resources, names)}" for node in nodes]
     how = f", placed by {request.strategy}" if request.strategy.startswith("STRICT") else ""
-    return Misfit(f"needed: {request}{how}. Present: {listed(present, 4, '; ')}.", fix)
+    return Finding("insufficient-resources", f"needed: {request}{how}. Present: {listed(present, 4, '; ')}.", fix)

@@ -56,7 +56,7 @@ class Incident:
                 bad |= {(node_id, ray_id): finding for ray_id in fault.ray_ids}
         return bad
 
-    def passing_faults(self) -> Iterator[tuple[Worker, Finding]]:
+    def faults_despite_retest(self) -> Iterator[tuple[Worker, Finding]]:
         """Where the card passes, and yet the code cannot have been the cause."""
         for worker, failed in self.failures.items():
             signs = [text for each in worker.signs for text in each.texts if text != SLOWDOWN]

@@ -75,14 +75,14 @@ class Recovery:
     def saw_signs(self, worker: Worker, event: Signs) -> None:
         """Workers that share a card all see a sign, and some signs last or flicker. That calls for one kernel."""
         worker.signs, now, launch = [*worker.signs[-2:], event], self._now(), worker.launch
-        news = [text for text in event.texts if now >= self._signs_count_from.get((event.device.card.uuid, text), 0)]
-        for text in news:
+        new = [text for text in event.texts if now >= self._signs_count_from.get((event.device.card.uuid, text), 0)]
+        for text in new:
             self._signs_count_from[event.device.card.uuid, text] = now + (
                 math.inf if text == SLOWDOWN else _SAME_SIGN_S
             )
-        if news and launch in self._incidents:
+        if new and launch in self._incidents:
             self._incidents[launch].has_later_signs = self._incidents[launch].retest is not None
-        elif news and launch not in self._causes:
+        elif new and launch not in self._causes:
             self._incidents[launch] = Incident(launch, self._running.of(launch), only_signs=True)
 
     def _open(self, launch: Launch) -> Incident | None:
@@ -184,7 +184,7 @@ class Recovery:
         }
 
     def _on_passing_cards(self, incident: Incident) -> Blamed:
-        blamed = {worker: [finding] for worker, finding in incident.passing_faults() if incident.retest}
+        blamed = {worker: [finding] for worker, finding in incident.faults_despite_retest() if incident.retest}
         for worker, findings in blamed.items():
             if cards := self.restarts.strike(worker.cards if len(worker.cards) == 1 else ()):
                 self._cluster.avoid(cards, (), findings)
@@ -200,10 +200,10 @@ class Recovery:
             workers = [each for each in self._running.of(launch) if not each.has_told_end]
             if workers and not launch.is_never_ended and not (launch is incident.launch and incident.has_ended_workers):
                 self._end(workers)
-        news = [finding for worker in blamed for finding in blamed[worker] if self._running.note(worker, finding)]
-        if news:
-            is_wrong = taints or any(COMPUTES_WRONGLY in each.found for each in news)
-            self._emit(Warned(tuple(news), "Its results and checkpoints may be wrong." if is_wrong else ""))
+        new = [finding for worker in blamed for finding in blamed[worker] if self._running.note(worker, finding)]
+        if new:
+            is_wrong = taints or any(COMPUTES_WRONGLY in each.found for each in new)
+            self._emit(Warned(tuple(new), "Its results and checkpoints may be wrong." if is_wrong else ""))
 
     def _explain(self, worker: Worker, finding: Finding, topic: str = "") -> None:
         """In a sweep, each trial has it in the report, and only the first draws the warning."""

@@ -13,22 +13,14 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from raygpu._core.capacity import Request, one_card
-from raygpu._core.events import (
-    FROM_SESSION,
-    Check,
-    Emit,
-    Judged,
-    Mailbox,
-    Said,
-    Warned,
-)
+from raygpu._core.events import FROM_SESSION, Check, Emit, Judged, Mailbox, Said, Warned
 from raygpu._core.inbox import Inbox
 from raygpu._core.plan import MEASURED_SHARE, STALL_WARNING_S, CheckSettings, Launch, Library, Plan
 from raygpu._core.policy import Decision, Policy, exonerated
 from raygpu._core.ports import Clock, Cluster
 from raygpu._core.restarts import Cause, NextStep
 from raygpu._core.sweep import Sweep
-from raygpu._core.tasks.calls import Desk
+from raygpu._core.tasks.calls import TaskMailbox
 from raygpu._core.tasks.dispatcher import Dispatcher
 from raygpu._core.waiting import Waiting
 from raygpu._devices.sizes import rough_size
@@ -71,9 +63,9 @@ class Session:
         self._inbox.sweep = Sweep(self.spec, self.cluster, self._mailbox, self._emit, self.clock, self.read)
         return self._inbox.sweep
 
-    def begin_calls(self, desk: Desk) -> Dispatcher:
+    def begin_calls(self, mailbox: TaskMailbox) -> Dispatcher:
         """For a run whose units are plain tasks and actors."""
-        self._inbox.calls = Dispatcher(self, desk, self._emit, self.clock)
+        self._inbox.calls = Dispatcher(self, mailbox, self._emit, self.clock)
         return self._inbox.calls
 
     def gpus(self, setting: float | str | None, accelerator_type: str | None, *, is_alone: bool = True) -> float:
@@ -119,7 +111,7 @@ class Session:
 
     # Errors, and the CPU fallback.
 
-    def attempt(self, run: Callable[[], _T]) -> _T:
+    def with_cpu_fallback(self, run: Callable[[], _T]) -> _T:
         """Call `run`, and once more if its error makes the session fall back to the CPU."""
         with self.deferring():
             return run()
@@ -181,8 +173,9 @@ class Session:
     ) -> Launch:
         """Call `start` with one launch after another, until the checks pass. Returns the launch that did.
 
-        `start` returns the verdicts that it has from the workers, or None if one of them died. A failed
-        launch's group is removed, which ends the workers `in_group`. With none, it keeps the next try off its card.
+        `start` returns the verdicts that it has from the workers, or None if one of them died. A failed launch's
+        group is removed, which ends the workers `in_group`. If they run outside it, it stays reserved for a while, so
+        that the retry gets another card.
         """
         while True:
             verdicts = start(launch)
@@ -191,7 +184,7 @@ class Session:
             if self.passes(launch, verdicts or (), ended=verdicts is None):
                 return launch
             self.release(launch, keep_group=not in_group)
-            while (in_group or launch.group is None) and self.waiting.goes_on():
+            while (in_group or launch.group is None) and self.waiting.is_still_waiting():
                 pass
             self.waiting.pause(0)
             launch = self.relaunch(launch)
@@ -213,11 +206,11 @@ class Session:
 
     def may_lack_verdict(self, launch: Launch) -> bool:
         """Whether a worker that is up had better be asked for its verdict."""
-        if not self.has_news(launch):
+        if not self.has_new_verdict(launch):
             self.read()
         return bool(self._inbox.losses or (launch.plan.gpus and not self._checks.has_verdict(launch.plan.key)))
 
-    def has_news(self, launch: Launch) -> bool:
+    def has_new_verdict(self, launch: Launch) -> bool:
         """Whether a worker has been checked again, as happens when Ray restarts it."""
         return self._checks.has_verdict(launch.plan.key)
 
@@ -226,21 +219,21 @@ class Session:
         return self._checks.has_failed(launch.plan.key, ended=ended)
 
     def passes(
-        self, launch: Launch, verdicts: Sequence[Check] = (), *, ended: bool = False, is_retried: bool = True
+        self, launch: Launch, verdicts: Sequence[Check] = (), *, ended: bool = False, is_mid_run: bool = False
     ) -> bool:
         """Judge the checks that are over. False calls for a fresh process, and an error ends the run.
 
-        `verdicts` came straight from the workers. With `ended`, the workers are all up or dead. A check that is not
-        `is_retried` was made in the midst of the work, so a failure calls for a restart, and the log promises none.
+        `verdicts` came straight from the workers. With `ended`, the workers are all up or dead. A check that
+        `is_mid_run` calls for a restart if it fails, so the log promises no retry.
         """
         if not verdicts or ended:
             self.read()
         for each in verdicts:
             self.accept(each)
         self.raise_error()
-        return self.judge(launch, ended=ended, is_retried=is_retried)
+        return self.judge(launch, ended=ended, is_mid_run=is_mid_run)
 
-    def judge(self, launch: Launch, *, ended: bool = False, is_retried: bool = True) -> bool:
+    def judge(self, launch: Launch, *, ended: bool = False, is_mid_run: bool = False) -> bool:
         """`passes`, as of the last `read`."""
         checks = exonerated(
             [_named(each, launch.label(each.role)) for each in self._checks.take(launch.plan.key, ended=ended)]
@@ -264,7 +257,7 @@ class Session:
             nothing_works = not self._policy.any_worked and self._spare_cards_fail(launch.request, findings)
             note = self.how_to_resume if self._has_started else _NOT_STARTED
             raise error_for(list(dict.fromkeys(findings + self.cluster.causes)), note, no_usable_gpu=nothing_works)
-        self.say(_retry_text(findings, decision, is_retried))
+        self.say(_retry_text(findings, decision, is_retried=not is_mid_run))
         launch.pause_s = decision.delay_s
         self.waiting.pause(decision.delay_s)
         return False
@@ -306,8 +299,7 @@ class Session:
             others = [each for each in error.findings if replace(each, worker=first.worker) not in cause.findings]
             self.defer(error_for([*cause.findings, *others], self.how_to_resume))
         else:
-            count = f"{self.recovery.restarts.counts[launch.unit]} of {self.spec.max_restarts}"
-            self.say(f"[{first.code}] {first.place}: restarting ({count}), from the latest checkpoint if there is one.")
+            self._say_restart(launch, first, "restarting")
         return step
 
     def _with_more_room(self, launch: Launch) -> NextStep:
@@ -321,12 +313,12 @@ class Session:
             self.running.once(finding.code, Warned((finding,)))
             return NextStep()
         self._inbox.sweep.grant(launch, grant)
-        count = f"{self.recovery.restarts.counts[launch.unit]} of {self.spec.max_restarts}"
-        self.say(
-            f"[{finding.code}] {finding.place}: it needs {rough_size(grant.needed)} or more. Restarting with more room "
-            f"({count}), from the latest checkpoint if there is one."
-        )
+        self._say_restart(launch, finding, f"it needs {rough_size(grant.needed)} or more. Restarting with more room")
         return step
+
+    def _say_restart(self, launch: Launch, finding: Finding, text: str) -> None:
+        count = f"{self.recovery.restarts.counts[launch.unit]} of {self.spec.max_restarts}"
+        self.say(f"[{finding.code}] {finding.place}: {text} ({count}), from the latest checkpoint if there is one.")
 
     def await_cause(self, launch: Launch) -> None:
         while self.recovery.must_wait(launch):
@@ -374,7 +366,7 @@ def _named(check: Check, worker: str) -> Check:
     )
 
 
-def _retry_text(findings: Sequence[Finding], decision: Decision, is_retried: bool) -> str:
+def _retry_text(findings: Sequence[Finding], decision: Decision, *, is_retried: bool) -> str:
     first, where = findings[0], listed([finding.place for finding in findings], 3)
     avoided = "node" if decision.nodes else "card" if decision.cards else ""
     steps = ["retrying in a fresh process"] * is_retried + [f"avoiding the {avoided} from now on"] * bool(avoided)

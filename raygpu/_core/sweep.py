@@ -25,7 +25,7 @@ from raygpu._core.events import (
 )
 from raygpu._core.packing.budget import Budget, Offer
 from raygpu._core.packing.learned import Learned
-from raygpu._core.packing.news import News
+from raygpu._core.packing.log import PackingLog
 from raygpu._core.packing.occupancy import Occupancy
 from raygpu._core.packing.packer import Packer
 from raygpu._core.packing.slots import Grant, Slot
@@ -40,7 +40,7 @@ _LOOK_S = 0.25
 @dataclass
 class _Trial:
     slot: Slot | None
-    order: Request | None = None
+    asked: Request | None = None
     """What the placer has been asked for, until the group is taken."""
     cards: set[CardKey] = field(default_factory=set)
     processes: set[tuple[str, int]] = field(default_factory=set)
@@ -58,11 +58,11 @@ class Sweep:
         self._occupancy = Occupancy(cluster.driver)
         self._budget = Budget(self._occupancy, is_auto=self._is_auto, given=spec.gpu_memory, idle_only=cluster.is_idle)
         self.packer = Packer(self._occupancy, self._budget)
-        self._news = News(self.packer, self._occupancy, emit)
+        self._log = PackingLog(self.packer, self._occupancy, emit)
         self.most_at_once: int | None = None
         self._trials: dict[Launch, _Trial] = {}
         self._by_slot: dict[Slot, Launch] = {}
-        self._ordered: dict[Launch, _Trial] = {}
+        self._placing: dict[Launch, _Trial] = {}
         self._requests: Counter[Request] = Counter()
         self._offers: dict[Request, Offer] = {}
         self._closed: dict[CardKey, str] = {}
@@ -96,22 +96,22 @@ class Sweep:
     def warn_of_wall_time(self, request: Request, users: Iterable[str]) -> None:
         """`users` are the schedulers and stop criteria that go by it."""
         if self._is_auto and 0 < request.gpus < 1:
-            self._news.of_wall_time(users)
+            self._log.of_wall_time(users)
 
     def has_card(self, launch: Launch) -> bool:
         return launch in self._trials and bool((slot := self._trials[launch].slot) and slot.card)
 
     def is_ready(self, launch: Launch) -> bool:
-        trial = self._ordered.get(launch)
-        return bool(trial and trial.order and self._cluster.placer.is_ready(trial.order))
+        trial = self._placing.get(launch)
+        return bool(trial and trial.asked and self._cluster.placer.is_ready(trial.asked))
 
     def take(self, launch: Launch) -> Group:
         """The launch's group. Its plan is complete only now."""
-        trial = self._ordered.pop(launch)
+        trial = self._placing.pop(launch)
         assert trial.slot
         assert trial.slot.card
-        assert trial.order
-        launch.group, trial.order = self._cluster.placer.take(trial.order), None
+        assert trial.asked
+        launch.group, trial.asked = self._cluster.placer.take(trial.asked), None
         self.packer.reached(trial.slot.card)
         if self._is_auto:
             settings = replace(launch.plan.settings, cap=self._caps_on(trial.slot.card)[trial.slot])
@@ -163,9 +163,9 @@ class Sweep:
             self._next_look = 0
 
     def _withdraw(self, launch: Launch) -> None:
-        if (trial := self._ordered.pop(launch, None)) and trial.order:
-            self._cluster.placer.withdraw(trial.order)
-            trial.order = None
+        if (trial := self._placing.pop(launch, None)) and trial.asked:
+            self._cluster.placer.withdraw(trial.asked)
+            trial.asked = None
 
     # What workers tell.
 
@@ -247,11 +247,11 @@ class Sweep:
             for request in self._requests if self._cluster.placer.unmet() else ():
                 self._cluster.follow_idle(request, min(self.most_at_once or len(self._trials), len(self._trials)))
         if self._by_slot:
-            self._reconsider_orders(now)
+            self._reconsider_cards(now)
             self._place(now)
             if reasons := self.packer.adjust(now):
                 self._place(now)
-            self._news.of_plans(self._offers, reasons, now)
+            self._log.of_plans(self._offers, reasons, now)
             self._publish_caps()
         self._cluster.placer.expect(self._demand())
 
@@ -297,15 +297,15 @@ class Sweep:
         if closed.keys() != self._closed.keys():
             was_closed, self._closed = self._closed, closed
             self._cluster.keep_off({key: f"{self._occupancy.cards[key].name} is {why}" for key, why in closed.items()})
-            self._news.of_strangers(was_closed, closed)
+            self._log.of_strangers(was_closed, closed)
 
-    def _reconsider_orders(self, now: float) -> None:
+    def _reconsider_cards(self, now: float) -> None:
         """A trial goes back to the queue if its card has been ruled out, or is not to be had from Ray."""
-        for launch, trial in reversed(list(self._ordered.items())):
+        for launch, trial in reversed(list(self._placing.items())):
             assert trial.slot
             assert trial.slot.card
-            assert trial.order
-            card, is_blocked = trial.slot.card, self._cluster.placer.is_blocked(trial.order)
+            assert trial.asked
+            card, is_blocked = trial.slot.card, self._cluster.placer.is_blocked(trial.asked)
             if is_blocked:
                 self.packer.pass_over(card, now)
             if is_blocked or card in self._closed or all(e.key != card for e in self._offer(launch.request).cards):
@@ -316,9 +316,9 @@ class Sweep:
     def _place(self, now: float) -> None:
         for slot in self.packer.place(self._offer, now):
             launch = self._by_slot[slot]
-            trial = self._ordered[launch] = self._trials[launch]
-            trial.order = replace(slot.request, card=slot.card)
-            self._cluster.placer.ask(trial.order, poll=False)
+            trial = self._placing[launch] = self._trials[launch]
+            trial.asked = replace(slot.request, card=slot.card)
+            self._cluster.placer.ask(trial.asked, poll=False)
         self._cluster.placer.poll()
 
     def _caps_on(self, card: CardKey) -> dict[Slot, int | None]:

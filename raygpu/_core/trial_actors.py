@@ -43,14 +43,19 @@ class TrialActors:
             self.sweep.began(launch)
         return may
 
-    def review(self, launch: Launch, stage: Stage) -> Action:
-        """For an actor that has a trial, as of the last `read`. To hold its trial, end the actor first."""
+    def review(self, launch: Launch, stage: Stage, *, with_checks: bool = True) -> Action:
+        """For an actor that has a trial, as of the last `read`. To hold its trial, end the actor first.
+
+        Tune takes a step for every result, so the checks need a look only after a `read`.
+        """
         session = self._session
         if stage != "running":
-            has_to_move = stage == "starting" and not self.sweep.may_begin(launch)
-            return "replace" if has_to_move or (session.has_failed(launch) and not self._passes(launch)) else None
+            has_to_move = with_checks and stage == "starting" and not self.sweep.may_begin(launch)
+            has_failed = with_checks and not has_to_move and session.has_failed(launch) and not self._passes(launch)
+            return "replace" if has_to_move or has_failed else None
         # Ray restarts an RLlib trial's env runners by itself, and each is then checked again.
-        if (session.has_failed(launch) or session.has_news(launch)) and not self._passes(launch, is_retried=False):
+        is_checked_again = with_checks and (session.has_failed(launch) or session.has_new_verdict(launch))
+        if is_checked_again and not self._passes(launch, is_mid_run=True):
             if session.error:
                 return "replace"
             session.recovery.interrupt(launch, launch.faults)
@@ -60,26 +65,28 @@ class TrialActors:
         """For an actor that is being removed. Its launch is released, unless its trial is to be held."""
         session = self._session
         # A cached actor may have been ended for a fault of its last trial's, which must not cost the next one anything.
-        is_free = stage in ("starting", "resetting") and (
+        never_began = stage in ("starting", "resetting") and (
             (stage == "resetting" and session.recovery.has_cause(launch))
             or not self.sweep.may_begin(launch)
             or not self._passes(launch, ended=True)
         )
-        if died and stage != "idle" and not is_free:
+        if died and stage != "idle" and not never_began:
             # Its group is kept meanwhile, so that no other trial gets a card that is in doubt.
             session.read()
             session.recovery.died(launch)
             return "hold"
         # A dead actor's node may be dead too, which Ray takes a while to notice. So its group serves no next trial.
         session.release(launch, keep_group=bool(launch.pause_s) or not died)
-        return "replace" if is_free else None
+        return "replace" if never_began else None
 
     def keeps_own_actor(self, launch: Launch, *, is_placed: bool) -> bool:
-        """Tune would drop a trial's own actor for a cached one, and so never reach a card that takes a while to get."""
-        placer = self._session.cluster.placer
-        if self.sweep.is_shared(launch.request):
-            return self.sweep.has_card(launch)
-        return placer.needs_steering(launch.request) and (is_placed or placer.is_coming(launch.request))
+        """Whether a trial keeps its pending actor, when Tune offers it a cached one.
+
+        The swap cancels its placement, so a card that takes a while to steer onto would stay unused.
+        """
+        placer, request = self._session.cluster.placer, launch.request
+        is_steered = placer.needs_steering(request) and not self.sweep.is_shared(request)
+        return self.sweep.has_card(launch) or (is_steered and (is_placed or placer.is_coming(request)))
 
     def may_reuse(self, cached: Launch | None, unit: Hashable) -> bool:
         """Whether a cached actor may serve this trial. One that has died has no launch."""

@@ -67,7 +67,7 @@ class Waiting:
             self.withdraw()
             placer.ask(request)
             self._asked = request
-        while self.goes_on():
+        while self.is_still_waiting():
             if self._clock.monotonic() > deadline:
                 return None
         self._asked = None
@@ -78,7 +78,7 @@ class Waiting:
             self._cluster.placer.withdraw(self._asked)
         self._asked = None
 
-    def goes_on(self, workers: int | None = None, poll_s: float = _POLL_S) -> bool:
+    def is_still_waiting(self, workers: int | None = None, poll_s: float = _POLL_S) -> bool:
         """One step of a wait: whether a pause, or the open request, keeps workers from starting yet.
 
         With `workers`, an open request for another number of them does not count.

@@ -29,7 +29,7 @@ class Health:
         self._events: Any = None
         self._levels: dict[str, int] = {} if card.ecc_errors is None else {_ECC: card.ecc_errors}
 
-    def news(self) -> list[str]:
+    def new_signs(self) -> list[str]:
         try:
             handle = nvml.handle_of(self._card)
         except pynvml.NVMLError as error:

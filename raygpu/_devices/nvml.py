@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from raygpu._devices.sizes import rough_size
@@ -266,18 +265,15 @@ def _described(card: Card, handle: Any) -> Card:
 
 
 def _holders(entries: list[Any] | None) -> tuple[Holder, ...]:
-    return tuple(Holder(each.pid, each.usedGpuMemory, _command(each.pid), _parents(each.pid)) for each in entries or ())
+    return tuple(_holder(each.pid, each.usedGpuMemory) for each in entries or ())
 
 
-def _parents(pid: int) -> tuple[int, ...]:
+def _holder(pid: int, memory: int | None) -> Holder:
     import psutil  # late, as most cards have no holder, and the command line starts sooner without it
 
+    holder = Holder(pid, memory)
     with contextlib.suppress(psutil.Error):
-        return tuple(each.pid for each in psutil.Process(pid).parents())
-    return ()
-
-
-def _command(pid: int) -> str | None:
-    with contextlib.suppress(OSError):
-        return printable(Path(f"/proc/{pid}/comm").read_text(errors="replace").removesuffix("\n"))
-    return None
+        process = psutil.Process(pid)
+        holder = replace(holder, command=printable(process.name()))
+        holder = replace(holder, parents=tuple(each.pid for each in process.parents()))
+    return holder

@@ -65,6 +65,8 @@ class DriverContext:
     task_pids: dict[str, deque[int]] = field(default_factory=dict)
     """By node id, the latest processes that it has checked."""
     starting_ray: threading.RLock = field(default_factory=threading.RLock)
+    starting_cuda: threading.Lock = field(default_factory=threading.Lock)
+    """Local learners start one at a time, as the first fixes the cards that the process can reach."""
 
 
 driver = DriverContext()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import re
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -37,7 +36,6 @@ class RaysLines:
 
     @contextlib.contextmanager
     def mending(self) -> Iterator[None]:
-        module, _, name = private.PRINT.partition(":")
         rays = hooks.find(private.PRINT)
 
         def print_mended(data: dict[str, Any], *args: Any, **kwargs: Any) -> None:
@@ -46,8 +44,8 @@ class RaysLines:
             if data["lines"]:
                 rays(data, *args, **kwargs)
 
-        setattr(sys.modules[module], name, print_mended)
+        hooks.put(private.PRINT, print_mended)
         try:
             yield
         finally:
-            setattr(sys.modules[module], name, rays)
+            hooks.put(private.PRINT, rays)

@@ -25,9 +25,9 @@ from raygpu._driver.run import Run
 from raygpu._driver.settings import Settings
 from raygpu._log import say
 from raygpu._ray import store
-from raygpu._ray.desk import Desk
 from raygpu._ray.shipping import store_package
-from raygpu._tasks import install, news, own_actors
+from raygpu._ray.task_mailbox import TaskMailbox
+from raygpu._tasks import install, own_actors, to_driver
 from raygpu._tasks.context import GuardedJob, context
 from raygpu.errors import Finding, RayGpuError
 from raygpu.spec import GpuSpec
@@ -46,7 +46,7 @@ class TaskRun:
         self.run = Run(Settings(spec, forced={}), is_of_tasks=True)
         self.run.reporter.keeps_raised_warnings = True
         self._refusal: tuple[RayGpuError | None, float] = None, 0
-        self._desk: Desk | None = None
+        self._mailbox: TaskMailbox | None = None
         self._opening, self._woken = threading.Lock(), threading.Event()
         self._heard: set[str] = set()
         self._stored: dict[str, bytes] = {}
@@ -54,7 +54,7 @@ class TaskRun:
         self._pid = os.getpid()
         self._clear_at = -math.inf
         """When it was last seen that nothing detached is being held back."""
-        context.open_desk, context.told, context.actors = self._open_desk, set(), {}
+        context.open_mailbox, context.told, context.actors = self._open_mailbox, set(), {}
         context.tickets, context.steers = {}, (False, 0)
         install.install(replace(job, fetch=store_package()))
         _close_before_shutdown()
@@ -68,56 +68,56 @@ class TaskRun:
         error, until = self._refusal
         return error if time.monotonic() < until else None
 
-    def _open_desk(self) -> Desk:
+    def _open_mailbox(self) -> TaskMailbox:
         with self._opening:
-            if self._desk is None:
-                self._desk, driver.has_run = Desk.create(news.name("desk")), True
+            if self._mailbox is None:
+                self._mailbox, driver.has_run = TaskMailbox.create(to_driver.name("mailbox")), True
                 self._woken.set()
-            return self._desk
+            return self._mailbox
 
     def _hear(self) -> None:
-        for topic in sorted(set(store.keys(news.name("news"))) - self._heard):
+        for topic in sorted(set(store.keys(to_driver.name("messages"))) - self._heard):
             self._heard.add(topic)
-            content = store.get(news.name("news") + topic)
-            if topic == news.WANTS_DESK:
-                self._open_desk()
+            content = store.get(to_driver.name("messages") + topic)
+            if topic == to_driver.WANTS_MAILBOX:
+                self._open_mailbox()
             elif isinstance(content, dict):
                 self.run.reporter.emit(Warned((replace(Finding(**content), stack=()),)))
             elif isinstance(content, str) and not (topic == install.A_TRAIN_RUN and driver.named_a_trainer):
                 self.run.reporter.emit(Said(content))
 
     def _serve(self) -> None:
-        while self._desk is None and not self._is_closing:
+        while self._mailbox is None and not self._is_closing:
             with contextlib.suppress(Exception):  # the cluster may be out of reach for a moment
                 self._hear()
-            self._woken.wait(_NEWS_S * (self._desk is None))
-        if self._desk:
-            with self._never_in_the_way(self._desk):
-                self._dispatch(self._desk)
+            self._woken.wait(_NEWS_S * (self._mailbox is None))
+        if self._mailbox:
+            with self._never_in_the_way(self._mailbox):
+                self._dispatch(self._mailbox)
 
     @contextlib.contextmanager
-    def _never_in_the_way(self, desk: Desk) -> Iterator[None]:
+    def _never_in_the_way(self, mailbox: TaskMailbox) -> Iterator[None]:
         """With no session to answer them, calls go ahead, and each still checks its card."""
         try:
             yield
         except RayGpuError as error:
             self._refusal = error, math.inf
             self.run.reporter.emit(Warned(error.findings, "Every task and actor that asks for a GPU is refused."))
-            desk.answer_all(error)
+            mailbox.answer_all(error)
         except Exception as error:
             with contextlib.suppress(Exception):
-                desk.answer_all()
+                mailbox.answer_all()
                 say(f"tasks and actors are only checked from now on, and not steered or recorded, after {error!r}.")
 
-    def _dispatch(self, desk: Desk) -> None:
-        session = self.run.connect(desk)
+    def _dispatch(self, mailbox: TaskMailbox) -> None:
+        session = self.run.connect(mailbox)
         self.run.in_ray.callback(self.run.cluster.decoys.close)
         self._keep_report()
-        dispatcher, tended_at = session.begin_calls(desk), 0.0
+        dispatcher, tended_at = session.begin_calls(mailbox), 0.0
         self.run.on_close.enter_context(RaysLines(dispatcher).mending())
         with contextlib.closing(dispatcher):
             while not self._is_closing:
-                desk.wait_s = _BUSY_S if dispatcher.is_about_to_steer else _NEWS_S
+                mailbox.wait_s = _BUSY_S if dispatcher.is_about_to_steer else _NEWS_S
                 session.read()
                 dispatcher.poll()
                 self._clear_at = -math.inf if dispatcher.holds_back_detached else time.monotonic()
@@ -127,7 +127,7 @@ class TaskRun:
                     tended_at = time.monotonic()
                     with contextlib.suppress(Exception):
                         self._tend(dispatcher)
-            desk.wait_s = 0
+            mailbox.wait_s = 0
             session.read()
 
     def _tend(self, dispatcher: Dispatcher) -> None:
@@ -140,7 +140,7 @@ class TaskRun:
             "limits": pickle.dumps(cluster.limits),
         }
         for name, fact in facts.items() - self._stored.items():
-            store.put_bytes(news.name(name), fact)
+            store.put_bytes(to_driver.name(name), fact)
         self._stored = facts
 
     def _keep_report(self) -> None:
@@ -156,14 +156,14 @@ class TaskRun:
     def _await_detached(self) -> None:
         """Detached work outlives the job, but only once Ray has it."""
         start = time.monotonic()
-        while news.DETACHED in {*self._heard, *context.told} and self._thread.is_alive():
+        while to_driver.DETACHED in {*self._heard, *context.told} and self._thread.is_alive():
             if self._clear_at > start + _LAST_NEWS_S or time.monotonic() > start + _DETACHED_S:
                 return
             time.sleep(_BUSY_S)
 
     def end_script(self) -> None:
         """Exit handlers cannot start the threads that steer, and if_unused="error" has no call to be raised in."""
-        if self._desk and not self._is_closing:
+        if self._mailbox and not self._is_closing:
             self._await_detached()
             time.sleep(_NEWS_S * (self.run.spec.if_unused == "error"))
             if session := getattr(self.run, "session", None):
@@ -176,16 +176,16 @@ class TaskRun:
         self._is_closing = True
         atexit.unregister(self.close)
         self._woken.set()
-        if self._desk and ray.is_initialized():
-            self._desk.wake()
+        if self._mailbox and ray.is_initialized():
+            self._mailbox.wake()
         self._thread.join(_JOIN_S)
-        context.job = context.open_desk = None
+        context.job = context.open_mailbox = None
         if ray.is_initialized():
             self._hear()
-            if news.STARTED_CUDA in self._heard and "not-assigned" not in self._heard:
+            if to_driver.STARTED_CUDA in self._heard and "not-assigned" not in self._heard:
                 time.sleep(_LAST_NEWS_S)
                 self._hear()
-            store.put(news.name("closed"), True)
+            store.put(to_driver.name("closed"), True)
         self.run.close(error)
         if warning := self.run.reporter.raised_warning:
             raise warning

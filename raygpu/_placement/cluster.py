@@ -211,7 +211,7 @@ class Cluster:
             self.pool.refresh()
         problem = capacity.misfit(request, self.pool.nodes(request))
         if problem and not (self._lacks_idle_cards(request) or self.pool.can_grow()):
-            raise self._refusal(request, Finding("insufficient-resources", problem.found, problem.fix))
+            raise self._refusal(request, problem)
         self._admitted.add(key)
 
     def _refusal(self, request: Request, finding: Finding) -> RayGpuError:

@@ -157,7 +157,7 @@ class Placer:
         try:
             self._collect()
         finally:
-            self._signals.lower()
+            self._signals.withdraw()
             self._drop_unlent(lambda each: True)
             for each in (*(() if keep_lent else self._lent.values()), *self._resting):
                 remove_placement_group(each.group)
@@ -192,7 +192,7 @@ class Placer:
             for request, new in future.result().items():
                 self._ready[request] += [_Group(group, request, asked[request], steered=True) for group in new]
                 if new:
-                    self._signals.lower(keep_demand=bool(request.card))
+                    self._signals.withdraw(keep_demand=bool(request.card))
                     self._busy.pop(request, None)
                     del self._failed[request]
                 elif self._wanted[request]:
@@ -225,7 +225,7 @@ class Placer:
         for request in self._expected:
             self._signals.show_demand(request)
         if not unmet:
-            return self._signals.lower(keep_demand=bool(self._expected))
+            return self._signals.withdraw(keep_demand=bool(self._expected))
         self._next_look = now + _LOOK_S
         own = [*self._lent.values(), *self._resting, *(each for groups in self._ready.values() for each in groups)]
         free = steering.free_nodes(self._pool.all_nodes())
@@ -271,7 +271,7 @@ class Placer:
     def _found_no_room(self, request: Request) -> None:
         self._busy.setdefault(request, time.monotonic())
         if not self.in_use:
-            self._signals.raise_flag()
+            self._signals.show_waiting()
         if not request.card:
             self._signals.show_demand(request)
 

@@ -35,7 +35,7 @@ class Signals:
         self._first_nodes: list[str] = []
         self._in_vain = self._may_grow = False
 
-    def raise_flag(self) -> None:
+    def show_waiting(self) -> None:
         if not self._flags:
             self._flags.append(placement_group([{private.HEAD_RESOURCE: _FLAG}]))
 
@@ -53,12 +53,12 @@ class Signals:
 
     def update(self) -> None:
         if self._demanded_beyond is not None and self._demanded_beyond != self._pool.gpu_nodes:
-            self.lower()  # a new node has come, and is to be steered on like the rest
+            self.withdraw()  # a new node has come, and is to be steered on like the rest
         for request, groups in self._demand.items():
             while groups and len(groups) > self._missing(request):
                 remove_placement_group(groups.pop())
 
-    def lower(self, *, keep_demand: bool = False) -> None:
+    def withdraw(self, *, keep_demand: bool = False) -> None:
         steering.remove(self._flags)
         if not keep_demand:
             for groups in self._demand.values():

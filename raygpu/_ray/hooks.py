@@ -1,4 +1,4 @@
-"""Tools for leaning on Ray's private API: verify that a hook exists, and swap one for the length of a call."""
+"""Tools for leaning on Ray's private API: verify that a hook exists, and replace one for good or for a call."""
 
 from __future__ import annotations
 
@@ -44,6 +44,13 @@ def find(hook: str) -> Any:
         raise unsupported(f"Ray {ray.__version__} has no {module}.{path}.") from None
 
 
+def put(hook: str, value: object) -> None:
+    """Replace the object at "module:dotted.name"."""
+    module, _, path = hook.partition(":")
+    *owners, name = path.split(".")
+    setattr(functools.reduce(getattr, owners, import_module(module)), name, value)
+
+
 def require(hooks: Iterable[str]) -> None:
     for hook in hooks:
         find(hook)
@@ -56,14 +63,14 @@ def require_attributes(instance: object, names: Iterable[str]) -> None:
 
 
 class Swap:
-    """Stands in for a function or class that Ray looks up in a module. Other threads keep getting Ray's."""
+    """Stands in for a function or class that is looked up at each use. Other threads keep getting the original."""
 
     def __init__(self, hook: str) -> None:
         self.hook = hook
         self._current: ContextVar[Callable[..., Any] | None] = ContextVar(hook, default=None)
         self._lock = threading.Lock()
         self._users = 0
-        self._original: Any = None
+        self.original: Any = None
 
     @property
     def active(self) -> bool:
@@ -71,12 +78,10 @@ class Swap:
 
     @contextlib.contextmanager
     def using(self, replacement: Callable[..., Any]) -> Iterator[None]:
-        module_name, _, name = self.hook.partition(":")
-        module = import_module(module_name)
         with self._lock:
             if not self._users:
-                self._original = find(self.hook)
-                setattr(module, name, lambda *args, **kwargs: (self._current.get() or self._original)(*args, **kwargs))
+                self.original = find(self.hook)
+                put(self.hook, lambda *args, **kwargs: (self._current.get() or self.original)(*args, **kwargs))
             self._users += 1
         token = self._current.set(replacement)
         try:
@@ -86,4 +91,4 @@ class Swap:
             with self._lock:
                 self._users -= 1
                 if not self._users:
-                    setattr(module, name, self._original)
+                    put(self.hook, self.original)

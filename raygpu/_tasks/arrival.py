@@ -13,21 +13,21 @@ import ray
 
 from raygpu._core.events import Failed
 from raygpu._core.plan import Library, Plan
-from raygpu._core.tasks.calls import MOST_MOVES, MOVE, Arrived, Call
+from raygpu._core.tasks.calls import Arrived, Call
 from raygpu._devices import libcuda
 from raygpu._ray import job, private, store
-from raygpu._ray.desk import Desk
-from raygpu._tasks import news
+from raygpu._ray.task_mailbox import TaskMailbox
+from raygpu._tasks import to_driver
 from raygpu._tasks.context import context
 from raygpu._worker import check as worker
 from raygpu._worker import diagnosis, driver_api, numbering, probe, work
 from raygpu._worker.context import context as worker_context
 from raygpu._worker.usage import GPU_LIBRARIES
-from raygpu.errors import RayGpuError, error_for, fault
+from raygpu.errors import RayGpuError, error_for
 
 
 @dataclass(frozen=True)
-class Order:
+class Submission:
     call: Call
     retry_exceptions: Any = ()
 
@@ -65,17 +65,17 @@ class _Tries:
 class Task:
     """Around the user's function. It is a class, since a generator would add frames to the user's traceback."""
 
-    def __init__(self, uses_torch: bool, order: Order) -> None:
-        self._uses_torch, self._order = uses_torch, order
+    def __init__(self, uses_torch: bool, submission: Submission) -> None:
+        self._uses_torch, self._submission = uses_torch, submission
 
     def __enter__(self) -> None:
-        context.may_retry, tries = (None, ()), _Tries(self._order.call)
+        context.may_retry, tries = (None, ()), _Tries(self._submission.call)
         if tries.left < 0:
             raise ray.exceptions.WorkerCrashedError
-        if not _may_begin(self._order.call, tries, self._uses_torch):
+        if not _may_begin(self._submission.call, tries, self._uses_torch):
             sys.exit(0)  # Ray retries
         if tries.left:
-            context.may_retry = ray.get_runtime_context().get_task_id(), self._order.retry_exceptions
+            context.may_retry = ray.get_runtime_context().get_task_id(), self._submission.retry_exceptions
         self._call = work.call()
         self._call.__enter__()
 
@@ -92,11 +92,11 @@ class Task:
 class Constructor:
     """Around an actor's `__init__`."""
 
-    def __init__(self, uses_torch: bool, order: Order) -> None:
-        self._uses_torch, self._order = uses_torch, order
+    def __init__(self, uses_torch: bool, submission: Submission) -> None:
+        self._uses_torch, self._submission = uses_torch, submission
 
     def __enter__(self) -> None:
-        call, tries = self._order.call, _Tries(self._order.call)
+        call, tries = self._submission.call, _Tries(self._submission.call)
         if tries.left < 0:
             raise RuntimeError(f"The actor died, and max_restarts={call.retries} allows no further restart.")
         if not _may_begin(call, tries, self._uses_torch):
@@ -117,25 +117,24 @@ class Constructor:
 
 def _may_begin(call: Call, tries: _Tries, uses_torch: bool) -> bool:
     """False if the call has to move. Raises a RayGpuError if it cannot run anywhere."""
-    desk, ray_ids = Desk(news.name("desk")), tuple(map(str, ray.get_gpu_ids()))
+    mailbox, ray_ids = TaskMailbox(to_driver.name("mailbox")), tuple(map(str, ray.get_gpu_ids()))
     passed = worker_context.passed
     is_repeat = bool(context.is_in_call and passed and {each.ray_id for each in passed.devices} == set(ray_ids))
-    is_spoilt = worker_context.suspects_card or (not is_repeat and _has_other_cards(ray_ids))
+    needs_fresh_process = worker_context.suspects_card or (not is_repeat and _has_other_cards(ray_ids))
     node_id, worker_id = ray.get_runtime_context().get_node_id(), ray.get_runtime_context().get_worker_id()
-    arrival = Arrived(call, uuid.uuid4().hex, node_id, worker_id, os.getpid(), ray_ids, is_spoilt)
+    arrival = Arrived(
+        call, uuid.uuid4().hex, node_id, worker_id, os.getpid(), ray_ids, needs_fresh_process, tries.moves
+    )
     context.is_in_call = True
     tries.count_as_a_move()
-    answer = desk.ask(arrival.token, arrival) or _unattended(call)
+    answer = mailbox.ask(arrival.token, arrival) or _unattended(call)
     if isinstance(answer, Plan):
         plan = replace(answer, settings=replace(answer.settings, library=_library(answer, uses_torch)))
         if not (faults := worker.check(plan, is_repeat=is_repeat)):
             tries.take_back()
             return True
         arrival = replace(arrival, token=uuid.uuid4().hex, has_failed=True)
-        answer = desk.ask(arrival.token, arrival) or error_for([each.finding for each in faults])
-    if answer == MOVE and tries.moves >= MOST_MOVES:
-        found = f"{call.label} has been placed {MOST_MOVES} times, and never on a card that it could use."
-        answer = fault("forbidden-device", found, "start Ray with only the cards that the job may use.")
+        answer = mailbox.ask(arrival.token, arrival) or error_for([each.finding for each in faults])
     if isinstance(answer, RayGpuError):
         raise answer
     return False
@@ -143,7 +142,7 @@ def _may_begin(call: Call, tries: _Tries, uses_torch: bool) -> bool:
 
 def _unattended(call: Call) -> Plan:
     """With the driver gone, the check is still made, and a failure is final."""
-    stored = store.get_bytes(news.name("limits"))
+    stored = store.get_bytes(to_driver.name("limits"))
     check = context.job.check if context.job else "worker"
     plan = Plan(call.request.gpus, "off" if check == "off" else "subprocess" if check == "subprocess" else "worker")
     return replace(

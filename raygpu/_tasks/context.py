@@ -29,7 +29,7 @@ class TaskContext:
     job: GuardedJob | None = None
     guards_next_job: bool = False
     """Under `raygpu run`."""
-    open_desk: Callable[[], Any] | None = None
+    open_mailbox: Callable[[], Any] | None = None
     """In the driver, which need not ask for it."""
     starting: threading.RLock = field(default_factory=threading.RLock)
     told: set[str] = field(default_factory=set)

@@ -16,27 +16,27 @@ from raygpu._core.capacity import Request
 from raygpu._core.events import FROM_WORKERS
 from raygpu._core.tasks.calls import Call, Gone, Queued
 from raygpu._log import say
-from raygpu._ray.desk import Desk, opened
 from raygpu._ray.shipping import call_on
-from raygpu._tasks import news
+from raygpu._ray.task_mailbox import TaskMailbox, opened
+from raygpu._tasks import to_driver
 from raygpu.errors import RayGpuError
 
 _NOTICE_S = 10.0
 
 
 def make(rays: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not news.may_need_steering() or (desk := news.desk()) is None:
+    if not to_driver.may_need_steering() or (mailbox := to_driver.mailbox()) is None:
         return rays(*args, **kwargs)
     given = {name: value for name, value in inspect.signature(rays).bind(*args, **kwargs).arguments.items() if value}
     if given.get("topology_strategy"):
-        news.unguarded("a placement group", "raygpu cannot steer one that has a topology_strategy")
+        to_driver.unguarded("a placement group", "raygpu cannot steer one that has a topology_strategy")
         return rays(*args, **kwargs)
     validate_placement_group(**{name: value for name, value in given.items() if name != "name"})
     bundles = [dict(each) for each in given.pop("bundles")]
     request = Request(bundles, given.pop("strategy", "PACK"), given.pop("bundle_label_selector", ()), given)
     name = given.get("name") or f"of {len(bundles)} bundle{'s' * (len(bundles) > 1)}"
     return SteeredGroup(
-        desk, Call(uuid.uuid4().hex, "group", name, request, is_detached=given.get("lifetime") == "detached")
+        mailbox, Call(uuid.uuid4().hex, "group", name, request, is_detached=given.get("lifetime") == "detached")
     )
 
 
@@ -49,11 +49,11 @@ def _group_in(answer: bytes | None) -> PlacementGroup:
 class SteeredGroup(PlacementGroup):
     """Ray fixes a group's cards as it makes the group. So this stands in, and whatever needs its id waits for that."""
 
-    def __init__(self, desk: Desk, call: Call) -> None:
-        self._desk, self._key = desk, call.key
+    def __init__(self, mailbox: TaskMailbox, call: Call) -> None:
+        self._mailbox, self._key = mailbox, call.key
         if call.is_detached:
-            news.tell(news.DETACHED)
-        self._answer = desk.actor.ask.remote(call.key, pickle.dumps(Queued(call)))
+            to_driver.tell(to_driver.DETACHED)
+        self._answer = mailbox.actor.ask.remote(call.key, pickle.dumps(Queued(call)))
         self._placed: PlacementGroup | None = None
         self.bundle_cache = [{name: float(amount) for name, amount in each.items()} for each in call.request.bundles]
 
@@ -78,7 +78,7 @@ class SteeredGroup(PlacementGroup):
     def withdraw(self) -> bool:
         """Returns whether Ray has a group to remove."""
         if self._placed is None:
-            self._desk.post(FROM_WORKERS, Gone(self._key))
+            self._mailbox.post(FROM_WORKERS, Gone(self._key))
             with contextlib.suppress(ValueError, RayGpuError):
                 return bool(self.id)
         return self._placed is not None

@@ -12,10 +12,10 @@ from typing import Any
 import ray
 
 from raygpu._ray import hooks, private
-from raygpu._tasks import news, spreading
+from raygpu._tasks import spreading, to_driver
 from raygpu._tasks.context import GuardedJob, context
 
-WAITS_FOR_MOVES = 2_000_000_011
+STANDS_FOR_NO_RETRIES = 2_000_000_011
 _ON_THE_WAY = ("ray.actor", "ray.remote_function", "ray.util.tracing", "ray._private.auto_init_hook", __name__)
 A_TRAIN_RUN = "a Ray Train run"
 _LIBRARIES = {
@@ -46,13 +46,20 @@ def in_worker(*fields: Any) -> None:
 def mend_handles() -> None:
     """Ray fails the calls of a restarting actor at once, unless the actor has a max_task_retries.
 
-    So a twin that has none is given `WAITS_FOR_MOVES`, and each of its handles takes that for 0 again.
+    So a checked actor that has none is given `STANDS_FOR_NO_RETRIES`, and each of its handles takes that for 0 again.
     """
     rays = ray.actor.ActorHandle.__init__
 
     @functools.wraps(rays)
     def __init__(self: Any, language: Any, actor_id: Any, max_task_retries: Any, *args: Any, **kwargs: Any) -> None:
-        rays(self, language, actor_id, 0 if max_task_retries == WAITS_FOR_MOVES else max_task_retries, *args, **kwargs)
+        rays(
+            self,
+            language,
+            actor_id,
+            0 if max_task_retries == STANDS_FOR_NO_RETRIES else max_task_retries,
+            *args,
+            **kwargs,
+        )
 
     ray.actor.ActorHandle.__init__ = __init__  # type: ignore[method-assign]
 
@@ -68,11 +75,9 @@ def replace_everywhere(original: Any, patched: Any) -> None:
 @functools.cache
 def patch() -> None:
     for hook, kind in (private.SUBMIT_TASK, "task"), (private.SUBMIT_ACTOR, "actor"):
-        owner, _, name = hook.rpartition(".")
-        setattr(hooks.find(owner), name, _submitting(hooks.find(hook), kind))
+        hooks.put(hook, _submitting(hooks.find(hook), kind))
     for hook in private.EXPORTS:
-        module, _, name = hook.partition(":")
-        setattr(import_module(module), name, spreading.exporting(hooks.find(hook)))
+        hooks.put(hook, spreading.exporting(hooks.find(hook)))
     mend_handles()
     make, remove = ray.util.placement_group, ray.util.remove_placement_group
 
@@ -119,7 +124,7 @@ def _is_for_the_guard() -> bool:
         return True
     if library := next((each for each in _LIBRARIES if caller.startswith(f"{each}.")), None):
         if library == "ray.serve" or not _is_in_a_run():
-            news.unguarded(_LIBRARIES[library], "it was started in one of Ray's workers, or not through raygpu")
+            to_driver.unguarded(_LIBRARIES[library], "it was started in one of Ray's workers, or not through raygpu")
         return False
     return not caller.startswith("raygpu.")
 

@@ -14,14 +14,14 @@ from typing import Any
 
 from raygpu._tasks.context import GuardedJob, context
 
-TWIN = "_raygpu_is_twin"
-# Whoever holds an actor's handle loads its class, in another job too. There only a twin needs raygpu.
+IS_CHECKED = "_raygpu_is_checked"
+# Whoever holds an actor's handle loads its class, in another job too. There only a checked one needs raygpu.
 _SET_UP = """
 import ray
 here = ray.get_runtime_context()
 is_ours = here.worker.mode == ray.WORKER_MODE and here.get_job_id() == job[0]
 try:
-    if is_ours or is_twin:
+    if is_ours or is_checked:
         exec(job[-1], {})
         from raygpu._tasks import install
         install.mend_handles()
@@ -33,8 +33,8 @@ except Exception as error:
 
 
 class _SetUp:
-    def __init__(self, job: GuardedJob, is_twin: bool) -> None:
-        self._names = {"job": astuple(job), "is_twin": is_twin}
+    def __init__(self, job: GuardedJob, is_checked: bool) -> None:
+        self._names = {"job": astuple(job), "is_checked": is_checked}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return exec, (_SET_UP, self._names)
@@ -42,7 +42,7 @@ class _SetUp:
 
 class _Export:
     def __init__(self, job: GuardedJob, content: Any) -> None:
-        self._parts = _SetUp(job, hasattr(content, TWIN)), content
+        self._parts = _SetUp(job, hasattr(content, IS_CHECKED)), content
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, (self._parts, 1)  # pickle rebuilds the pair from left to right

@@ -1,4 +1,4 @@
-"""`.remote()` for a task or actor that asks for a GPU: its twin is submitted, with a ticket and spare retries."""
+"""`.remote()` for a task or actor that asks for a GPU: its checked form goes, with a ticket and spare retries."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ from raygpu._core.tasks.calls import MOST_MOVES, Call, Queued
 from raygpu._devices.mask import MASK
 from raygpu._ray.mailbox import NODE_ID
 from raygpu._ray.quiet import without_restart_alarm
-from raygpu._tasks import arrival, news, own_actors, twins
+from raygpu._tasks import arrival, checked, own_actors, to_driver
 from raygpu._tasks.context import context
-from raygpu._tasks.install import WAITS_FOR_MOVES
+from raygpu._tasks.install import STANDS_FOR_NO_RETRIES
 
 Submit = Callable[..., Any]
 _WINDOW = 256
@@ -41,8 +41,10 @@ def task(submit: Submit, remote: Any, args: tuple[Any, ...], kwargs: dict[str, A
     changes: dict[str, Any] = {"max_retries": _with_moves(retries)}
     if errors := options.get("retry_exceptions"):
         changes["retry_exceptions"] = [arrival.Retryable]
-    order = arrival.Order(_call("task", name, retries, options), Exception if errors is True else tuple(errors or ()))
-    return _send(functools.partial(submit, twins.of_task(remote), **options | changes), order, args, kwargs)
+    submission = arrival.Submission(
+        _call("task", name, retries, options), Exception if errors is True else tuple(errors or ())
+    )
+    return _send(functools.partial(submit, checked.of_task(remote), **options | changes), submission, args, kwargs)
 
 
 def actor(submit: Submit, remote: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any]) -> Any:
@@ -56,11 +58,11 @@ def actor(submit: Submit, remote: Any, args: tuple[Any, ...], kwargs: dict[str, 
     restarts = options.get("max_restarts") or 0
     changes = {
         "max_restarts": _with_moves(restarts),
-        "max_task_retries": options.get("max_task_retries") or WAITS_FOR_MOVES,
+        "max_task_retries": options.get("max_task_retries") or STANDS_FOR_NO_RETRIES,
     }
-    send = functools.partial(submit, twins.of_actor(remote), **options | changes)
+    send = functools.partial(submit, checked.of_actor(remote), **options | changes)
     with without_restart_alarm(), _without_rays_advice(restarts):
-        handle = _send(send, arrival.Order(call := _call("actor", name, restarts, options)), args, kwargs)
+        handle = _send(send, arrival.Submission(call := _call("actor", name, restarts, options)), args, kwargs)
     own_actors.add(call, handle._actor_id.hex())
     return handle
 
@@ -72,7 +74,7 @@ def _is_unguardable(label: str, is_cross_language: bool, options: Mapping[str, A
         "the job has a code_search_path": ray.get_runtime_context().worker.load_code_from_local,
     }
     if reason := next((text for text, holds in reasons.items() if holds), None):
-        news.unguarded(label, reason)
+        to_driver.unguarded(label, reason)
     return reason is not None
 
 
@@ -112,31 +114,31 @@ def _is_in_group(options: Mapping[str, Any]) -> bool:
     return isinstance(group, PlacementGroup) and not group.is_empty
 
 
-def _send(send: Submit, order: arrival.Order, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    call, desk = order.call, news.desk()
-    if desk is None:
-        return send(args=(order, None, *args), kwargs=kwargs)
+def _send(send: Submit, submission: arrival.Submission, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    call, mailbox = submission.call, to_driver.mailbox()
+    if mailbox is None:
+        return send(args=(submission, None, *args), kwargs=kwargs)
     if call.is_detached:
-        news.tell(news.DETACHED)
+        to_driver.tell(to_driver.DETACHED)
     ticket, earlier = None, _earlier_ticket(call)
-    if not call.is_in_group and news.may_need_steering():
-        ticket = desk.actor.ask.remote(call.key, None, *earlier)
+    if not call.is_in_group and to_driver.may_need_steering():
+        ticket = mailbox.actor.ask.remote(call.key, None, *earlier)
     try:
-        result = send(args=(order, ticket, *args), kwargs=kwargs)
+        result = send(args=(submission, ticket, *args), kwargs=kwargs)
     except BaseException:
         if ticket:
-            desk.answer(call.key)
+            mailbox.answer(call.key)
         raise
     if ticket:
         context.tickets.setdefault(call.request, deque(maxlen=_WINDOW)).append(ticket)
     arguments = [each for each in (*args, *kwargs.values()) if isinstance(each, ray.ObjectRef)]
     queued = None if call.is_in_group else pickle.dumps(Queued(call, has_ticket=bool(ticket)))
-    desk.actor.follow.remote(call.key, queued, arguments, _end_of(result), bool(ticket), *earlier)
+    mailbox.actor.follow.remote(call.key, queued, arguments, _end_of(result), bool(ticket), *earlier)
     return result
 
 
 def _earlier_ticket(call: Call) -> list[Any]:
-    """The desk hears only of the first calls that wait. Ray keeps each later one until an earlier one is answered."""
+    """The mailbox hears only of the first calls that wait. Ray keeps each later one until one is answered."""
     tickets = context.tickets.get(call.request, deque())
     return list(ray.wait([tickets[0]], timeout=0)[1]) if len(tickets) == _WINDOW and not call.is_in_group else []
 

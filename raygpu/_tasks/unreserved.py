@@ -17,7 +17,7 @@ import wrapt
 from raygpu._devices import libcuda
 from raygpu._devices.mask import MASK
 from raygpu._ray import private, store
-from raygpu._tasks import news
+from raygpu._tasks import to_driver
 from raygpu._worker import torch_private
 from raygpu.errors import Finding
 
@@ -31,15 +31,15 @@ def confine() -> None:
     if ray.get_gpu_ids() or os.environ.get(MASK) == "":
         return
     if private.leaves_mask_alone():  # a narrower mask would change what the code's own numbers mean
-        return news.unguarded("work that reserves no GPU", f"{private.NO_MASK} is set")
-    key = news.name("mask") + ray.get_runtime_context().get_node_id()
+        return to_driver.unguarded("work that reserves no GPU", f"{private.NO_MASK} is set")
+    key = to_driver.name("mask") + ray.get_runtime_context().get_node_id()
     if (allowed := store.first(key)) is None and (allowed := store.first(key, _allowed_ids())) is None:
         return
 
     def accept(name: str, value: str | None, writer: str) -> bool:
         if writer.startswith("ray.") or (value is not None and set(value.split(",")) <= {*allowed, "", "-1"}):
             return True
-        news.tell("mask", f"a task or actor sets {MASK} to cards that the job may not use. That is ignored.")
+        to_driver.tell("mask", f"a task or actor sets {MASK} to cards that the job may not use. That is ignored.")
         return False
 
     in_sight = os.environ[MASK].split(",") if MASK in os.environ else allowed
@@ -86,7 +86,7 @@ class _Watch:
         """A task may be over within moments, and its script with it. So the driver is told to wait for the news."""
         with contextlib.suppress(Exception):  # torch would pass it on to the user
             if os.getpid() == self._pid and not self._has_reserved():
-                news.tell(news.STARTED_CUDA)
+                to_driver.tell(to_driver.STARTED_CUDA)
                 self._fast_until = time.monotonic() + _FAST_FOR_S
                 self._woken.set()
 
@@ -103,7 +103,7 @@ class _Watch:
             with contextlib.suppress(Exception):
                 if libcuda.is_loaded() and not self._has_reserved() and _computes():
                     self._is_over = True
-                    news.warn(_finding())
+                    to_driver.warn(_finding())
 
 
 def _computes() -> bool:

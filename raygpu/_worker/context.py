@@ -37,6 +37,9 @@ class WorkerContext:
     cap: int | None = None
     """What raygpu has last capped torch at."""
     suspects_card: bool = False
+    monitors: set[Monitor] = field(default_factory=set)
+    """Those that are running. A driver has one for each local learner."""
+    forks: int = 0
     variables: Watch | None = None
     algorithms: list[Passed] = field(default_factory=list)
     """The RLlib algorithms that this process has built itself and not stopped, oldest first."""

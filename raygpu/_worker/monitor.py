@@ -10,12 +10,14 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from weakref import WeakSet
 
 from raygpu._core.events import AskedForCheckpoint, Check, Failed, Sample, Signs, Usage, WorkerEvent
 from raygpu._core.plan import Plan
 from raygpu._devices import nvml
 from raygpu._devices.health import Health
 from raygpu._worker import closing, explanations, stack
+from raygpu._worker.context import context
 from raygpu._worker.load import Gauge
 from raygpu._worker.progress import Progress
 from raygpu._worker.readings import Reader
@@ -29,18 +31,18 @@ _ACTORS_CPU_S = 30.0
 
 
 @functools.cache
-def _monitors() -> set[Monitor]:
-    """Those that hear of an error that ends a thread. IMPALA and APPO learn in threads of their own."""
-    monitors, earlier, pid = set[Monitor](), threading.excepthook, os.getpid()
+def _watch_threads() -> None:
+    """Have monitors hear of an error that ends a thread. IMPALA and APPO learn in threads of their own."""
+    earlier, pid = threading.excepthook, os.getpid()
 
     def excepthook(details: threading.ExceptHookArgs) -> None:
         if isinstance(details.exc_value, Exception) and os.getpid() == pid:  # a fork cannot talk to Ray
-            for each in list(monitors):
-                each.raised(details.exc_value)
+            for each in list(context.monitors):
+                if not each.is_in_driver or details.thread in each.threads:
+                    each.raised(details.exc_value)
         earlier(details)
 
     threading.excepthook = excepthook
-    return monitors
 
 
 class Monitor:
@@ -61,6 +63,9 @@ class Monitor:
         self._reading = threading.Lock()
         self._stopped = threading.Event()
         self._has_asked = self._told_usage = self._told_strays = False
+        self.is_in_driver = check.role == "local learner"
+        self.threads: WeakSet[threading.Thread] = WeakSet()
+        """Those of its algorithm. A driver's other threads may be another run's, or the user's own."""
         self.suspects_card = False
         self._cpu_limit_s: float | None = None
         self.has_raised = False
@@ -70,7 +75,8 @@ class Monitor:
         if self._check.devices:
             if self._plan.watch_use:
                 self._meter.look()
-            _monitors().add(self)
+            _watch_threads()
+            context.monitors.add(self)
             threading.Thread(target=self._watch_progress, name="raygpu-progress", daemon=True).start()
         if self._gauge:
             threading.Thread(target=self._gauge.watch, args=[self._stopped], name="raygpu-load", daemon=True).start()
@@ -120,7 +126,7 @@ class Monitor:
     def _read_health(self) -> None:
         with self._reading:
             for device, health in self._healths.items():
-                if signs := health.news():
+                if signs := health.new_signs():
                     self._tell(Signs(self._check.attempt, device, tuple(dict.fromkeys(signs))))
 
     def _read_activity(self) -> None:
@@ -128,8 +134,8 @@ class Monitor:
             self._meter.saw_utilization(position, whole.utilization)
             if whole.utilization != 0:
                 self.progress.busy_at = time.monotonic()
-        if not self._stopped.is_set() and (news := self.reader.news()):
-            self._tell(news)
+        if not self._stopped.is_set() and (readings := self.reader.take_untold()):
+            self._tell(readings)
 
     def _tell_strays(self) -> None:
         if not self._told_strays and self._meter.strays():
@@ -162,8 +168,8 @@ class Monitor:
                 if self._check.devices:
                     # This comes first, as the kernel would count as use.
                     usage = self.usage("failed" if self.has_raised else outcome, conclusive=conclusive)
-                    if news := self.reader.news(is_last=True):
-                        (tell or self._tell)(news)
+                    if readings := self.reader.take_untold(is_last=True):
+                        (tell or self._tell)(readings)
                     if tries_card and not self.suspects_card and (failed := closing.try_cards(self._plan, self._check)):
                         self._report(failed, tell or self._tell)
                     (tell or self._tell)(usage)
@@ -172,7 +178,7 @@ class Monitor:
 
     def stop(self) -> None:
         self._stopped.set()
-        _monitors().discard(self)
+        context.monitors.discard(self)
 
     def _report(self, failed: Failed, tell: Tell) -> None:
         self.suspects_card |= failed.suspects_card

@@ -85,7 +85,7 @@ class Reader:
         cards = zip(self._check.devices, self._meter.peaks(), means, strict=True)
         return tuple(Figures(device.card.id, peak, mean) for device, peak, mean in cards)
 
-    def news(self, *, is_last: bool = False) -> Readings | None:
+    def take_untold(self, *, is_last: bool = False) -> Readings | None:
         """What is due to be told. Nobody reads the mailbox of an algorithm at rest, so that tells little."""
         with self._lock:
             is_at_rest = all(

@@ -19,6 +19,7 @@ from raygpu._devices.activity import is_ours
 from raygpu._devices.nvml import Card
 from raygpu._devices.sizes import MIB
 from raygpu._worker import probe
+from raygpu._worker.context import context
 
 EARLY_REPORTS = 3
 """How many reports a worker makes before an untouched card counts against it."""
@@ -30,9 +31,13 @@ GPU_LIBRARIES = (
     "cupy jax tensorflow numba pycuda cudf cuml xgboost lightgbm catboost onnxruntime paddle warp taichi faiss"
 ).split()
 
-_forks: list[None] = []
+
+def _count_fork() -> None:
+    context.forks += 1
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_parent=lambda: _forks.append(None))
+    os.register_at_fork(after_in_parent=_count_fork)
 
 
 @dataclass
@@ -61,7 +66,7 @@ class Meter:
     def __init__(self, devices: Sequence[Device], *, sees_others: bool = False) -> None:
         self._sees_others = sees_others
         self._cards = [_Metered(device, _counters(device.ordinal)) for device in devices]
-        self._children_s, self._forks = _children_cpu_s(), len(_forks)
+        self._children_s, self._forks = _children_cpu_s(), context.forks
         self._pids = psutil.pids() if devices else []
 
     def allocations(self) -> list[int]:
@@ -100,7 +105,7 @@ class Meter:
 
     def _had_helper(self) -> bool:
         """Whether a child may have done the work, or be about to."""
-        forked = len(_forks) > self._forks
+        forked = context.forks > self._forks
         if _runs_a_program(self._pids) or (forked and not probe.is_started()):
             return True
         # Once CUDA has started here, a forked child (a DataLoader's) cannot use it.

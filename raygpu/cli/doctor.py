@@ -105,17 +105,12 @@ def _of_cluster(address: str, ids: Ids | None, timeout_s: float, progress: Progr
 @contextlib.contextmanager
 def _progress(things: str) -> Iterator[Progress]:
     """One line that is rewritten in place. It uses no thread, because the checks fork."""
-    on_terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    from rich.console import Console
+    from rich.live import Live
 
-    def write(text: str) -> None:
-        if on_terminal:
-            print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
-
-    write("Starting...")
-    try:
-        yield lambda done, count: write(f"Checking {things}: {done} of {count} done")
-    finally:
-        write("")
+    options = {"auto_refresh": False, "transient": True, "redirect_stdout": False, "redirect_stderr": False}
+    with Live("Starting...", console=Console(stderr=True, highlight=False), **options) as live:  # type: ignore[arg-type]
+        yield lambda done, count: live.update(f"Checking {things}: {done} of {count} done", refresh=True)
 
 
 def _data(health: NodeHealth) -> dict[str, Any]:

@@ -18,8 +18,7 @@ _GAP = "  "
 def console() -> Console:
     """A pipe has no width to fit, unless COLUMNS gives one."""
     width = None if sys.stdout.isatty() or "COLUMNS" in os.environ else 1_000_000
-    plain = bool(os.environ.get("NO_COLOR"))
-    return Console(width=width, highlight=False, markup=False, emoji=False, color_system=None if plain else "auto")
+    return Console(width=width, highlight=False, markup=False, emoji=False)
 
 
 def _cell(value: object) -> str:

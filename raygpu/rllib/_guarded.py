@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,6 +26,8 @@ Construct = Callable[[Any], None]
 Builder = Callable[[Any, Any, Construct], None]
 """Given the new algorithm and the user's config, sees to the cards and calls `build`."""
 
+_THREAD_START = hooks.Swap("threading:Thread.start")
+
 
 def build(algorithm: Any, roles: Roles, config: Any, construct: Construct) -> None:
     """Construct an algorithm with its roles guarded, then verify its models. A failure leaves no actor behind."""
@@ -38,8 +39,7 @@ def build(algorithm: Any, roles: Roles, config: Any, construct: Construct) -> No
             swaps.enter_context(
                 _private.LEARNER_DEVICE.using(lambda *_: torch.device("cuda", roles.devices[0].ordinal))
             )
-        if roles.devices and roles.devices[0].ordinal:
-            swaps.enter_context(_new_threads_on(roles.devices[0].ordinal))
+            swaps.enter_context(_THREAD_START.using(functools.partial(_start_thread, roles)))
         try:
             construct(config)
             _refuse_own_runners(algorithm)
@@ -63,20 +63,18 @@ def _refuse_own_runners(algorithm: Any) -> None:
             )
 
 
-@contextlib.contextmanager
-def _new_threads_on(ordinal: int) -> Iterator[None]:
+def _start_thread(roles: Roles, thread: threading.Thread) -> None:
     """IMPALA and APPO learn in threads of their own, where plain "cuda" would be cuda:0, allowed or not."""
-    earlier = threading.getprofile()
+    ordinal, run = roles.devices[0].ordinal, thread.run
 
-    def on_first_call(*_: object) -> None:  # the one hook that Python runs inside each new thread
-        sys.setprofile(earlier)
+    def run_on_the_card() -> None:
         torch.cuda.set_device(ordinal)
+        run()
 
-    threading.setprofile(on_first_call)
-    try:
-        yield
-    finally:
-        threading.setprofile(earlier)
+    if ordinal:
+        vars(thread)["run"] = run_on_the_card
+    roles.adopt(thread)
+    _THREAD_START.original(thread)
 
 
 def _build_in_trial(algorithm: Any, config: Any, construct: Construct) -> None:
@@ -138,11 +136,11 @@ def guarded(base: Any, builder: Builder) -> Any:
         def train(self) -> Any:
             roles, restart = self._raygpu_roles, functools.partial(new_learners, self)
             with roles.calling():
-                roles.repeats(None, restart)
+                roles.recover(None, restart)
                 try:
                     result = super().train()
                 except Exception as error:
-                    if not roles.repeats(error, restart):
+                    if not roles.recover(error, restart):
                         raise
                     mend(self)
                     return self.train()

@@ -15,6 +15,7 @@ from dataclasses import replace
 
 import ray
 
+from raygpu._core.algorithm_roles import AlgorithmRoles
 from raygpu._core.capacity import Request, one_card, with_accelerator
 from raygpu._core.checks import crashed
 from raygpu._core.events import Check, Device, Fault, Figures, WorkerEvent
@@ -25,6 +26,7 @@ from raygpu._devices.ids import MAX_IDS, Ids
 from raygpu._devices.machine import Machine
 from raygpu._devices.mask import MASK
 from raygpu._devices.nvml import Card
+from raygpu._driver.context import driver
 from raygpu._driver.run import Run, held_by_lasting_runs
 from raygpu._placement import steering
 from raygpu._ray import private
@@ -48,15 +50,16 @@ _NO_RESTART = (
 class LocalLearner:
     """Its cards stay reserved until the run closes."""
 
-    def __init__(self, run: Run, resources: RoleResources) -> None:
-        self._run, self._session, self._resources = run, run.session, resources
+    def __init__(self, run: Run, resources: RoleResources, decide: AlgorithmRoles) -> None:
+        self._run, self._session, self._resources, self._decide = run, run.session, resources, decide
         self.monitor: Monitor | None = None
         self._iterations = 0
         self.devices: tuple[Device, ...] = ()
         if private.is_worker():
             self._start_in_worker()
         else:
-            self._start_in_driver()
+            with driver.starting_cuda:
+                self._start_in_driver()
 
     def trained(self) -> None:
         self._iterations += 1
@@ -72,13 +75,7 @@ class LocalLearner:
         return monitor.reader.figures() if monitor else [Figures(each.card.id) for each in self.devices]
 
     def fault(self) -> RayGpuError | None:
-        """Waits for the verdict on a failure. CUDA cannot start anew in this process, so nothing restarts."""
-        if self.monitor is None:
-            return None
-        if self._session.recovery.has_failure(self._started):
-            self._session.await_cause(self._started)
-        cause = self._session.recovery.take_cause(self._started)
-        return error_for(cause.findings, _NO_RESTART) if cause else None
+        return self._decide.local_fault(self._started, _NO_RESTART) if self.monitor else None
 
     def _finish(self) -> None:
         assert self.monitor
@@ -183,8 +180,8 @@ class LocalLearner:
         verdict = replace(
             opening, state="done", devices=self.devices, faults=tuple(faults or final), in_driver=bool(final)
         )
-        seconds, driver = time.time() - opening.start, self._machine.inventory.driver
-        self._verdict = replace(verdict, check_s=seconds, torch=cuda_check.build.version, driver=driver)
+        seconds, version = time.time() - opening.start, self._machine.inventory.driver
+        self._verdict = replace(verdict, check_s=seconds, torch=cuda_check.build.version, driver=version)
         return [self._verdict]
 
     def _in_child(self, cuda_check: CudaCheck, plan: Plan) -> list[Fault]:
@@ -203,9 +200,8 @@ class LocalLearner:
         mask = ",".join(dict.fromkeys([*own, *(card.uuid for card in usable if card.uuid)]))
         if not tied and len(usable) > len(own) and not libcuda.uuids_under({MASK: mask}):
             mask = ",".join(own)  # one of the others is bad, and would make CUDA fail for good
-        undo = set_variables(
-            {MASK: ",".join(tied) if tied else mask}
-        )  # an older torch counts by the mask even when tied
+        # An older torch counts the cards by the mask even after CUDA has started.
+        undo = set_variables({MASK: ",".join(tied) if tied else mask})
         try:
             faults = cuda_check.in_process(contextlib.nullcontext, sees_others=False)
         finally:

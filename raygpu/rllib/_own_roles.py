@@ -10,6 +10,7 @@ from typing import Any
 
 import ray
 
+from raygpu._core.algorithm_roles import AlgorithmRoles, Failure
 from raygpu._core.capacity import Request, with_accelerator
 from raygpu._core.columns import result_columns
 from raygpu._core.plan import Launch, Plan
@@ -28,6 +29,12 @@ from raygpu.rllib._roles import Roles, Start
 _POLL_S = 0.5
 
 
+def _failure(error: Exception | None) -> Failure:
+    if isinstance(error, ray.exceptions.RayError):
+        return "death" if isinstance(error, ray.exceptions.RayActorError) else "remote error"
+    return "local error" if error else None
+
+
 class OwnRoles(Roles):
     outcome = "finished"
 
@@ -35,12 +42,12 @@ class OwnRoles(Roles):
         """`whole` is what all the roles need at once."""
         self._run, self._session, self._whole = run, run.session, whole
         self._accelerator_type = resources.accelerator_type
-        self._started: list[Launch] = []
+        self._decide = AlgorithmRoles(run.session)
         self._lock = threading.RLock()
         """Between the algorithm's thread, and the one that listens while it waits in RLlib."""
-        self._error: RayGpuError | None = None
         self._session.how_to_resume = "Go on in a new algorithm, with GpuAlgorithm.from_checkpoint(path)."
-        self._local = LocalLearner(run, resources) if whole and resources.gpus and not resources.learners else None
+        is_local = whole and resources.gpus and not resources.learners
+        self._local = LocalLearner(run, resources, self._decide) if is_local else None
         self.devices = self._local.devices if self._local else ()
         self._passed = Passed(Plan(resources.gpus), self.devices)
         context.algorithms.append(self._passed)
@@ -68,49 +75,23 @@ class OwnRoles(Roles):
 
     def start(self, launch: Launch, start: Start) -> Launch:
         with self._lock:
-            self._started = [each for each in self._started if each is not launch]
-            self._started.append(launch := self._session.start(launch, start))
-        return launch
-
-    def _must_restart(self, launch: Launch) -> bool:
-        """If so, the launch has been released. Raises the fault that allows no restart."""
-        recovery = self._session.recovery
-        if not (recovery.has_cause(launch) or recovery.has_failure(launch)):
-            return False
-        step = self._session.await_next_step(launch)
-        if step.error or self._session.error:
-            self._error = step.error or self._session.error
-            self._session.error = None
-        if self._error:
-            raise self._error
-        if step.restart:
-            self._started.remove(launch)
-            self._session.release(launch)
-        return step.restart
+            return self._decide.start(launch, start)
 
     def restarted(self, launch: Launch) -> Launch | None:
         with self._lock:
-            return self._session.relaunch(launch) if self._must_restart(launch) else None
+            return self._session.relaunch(launch) if self._decide.must_restart(launch) else None
 
-    def repeats(self, error: Exception | None, restart_learners: Callable[[], str]) -> bool:
+    def recover(self, error: Exception | None, restart_learners: Callable[[], str]) -> bool:
         if isinstance(error, RayGpuError):
             return False
-        if self._error:  # what was ended is gone for good
-            raise self._error
         with self._lock:
-            learners = next((each for each in self._started if each.unit == "learner"), None)
-            if error:
-                self._session.read()
-                if learners and isinstance(error, ray.exceptions.RayActorError):
-                    self._session.recovery.died(learners)
-            if learners and self._must_restart(learners):
+            if (action := self._decide.next_action(_failure(error))) == "restart learners":
                 self._session.say(restart_learners())
-                return True
-            if not isinstance(error, ray.exceptions.RayError):  # as it is where RLlib does not restart env runners
-                return False
-            for launch in self._started:
-                self._session.await_cause(launch)
-            return any(map(self._session.recovery.has_cause, self._started))
+        return action is not None
+
+    def adopt(self, thread: threading.Thread) -> None:
+        if self._local and self._local.monitor:
+            self._local.monitor.threads.add(thread)
 
     def await_check(self, launch: Launch, is_done: Callable[[], bool]) -> None:
         self._session.await_checks(launch, is_done, until_a_fault=True)
@@ -137,11 +118,7 @@ class OwnRoles(Roles):
 
     def read(self) -> None:
         with self._lock:
-            self._session.read()
-            self._session.raise_error()
-            for launch in self._started:
-                if self._session.has_news(launch) and not self.has_failed(launch):  # a restart that went well
-                    self._session.passes(launch)
+            self._decide.read()
 
     def _listen(self) -> None:
         if self._lock.acquire(blocking=False):
@@ -158,7 +135,7 @@ class OwnRoles(Roles):
 
     def columns(self) -> dict[str, Any]:
         with self._lock:
-            remote = self._session.running.figures(self._started)
+            remote = self._session.running.figures(self._decide.started)
         return result_columns([*(self._local.figures() if self._local else ()), *remote])
 
     @contextlib.contextmanager

@@ -5,6 +5,7 @@ This base is for a Tune trial. Its group is placed already, and the sweep's sess
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -54,6 +55,7 @@ class Roles:
         return launch
 
     def await_check(self, launch: Launch, is_done: Callable[[], bool]) -> None:
+        """The sweep's session ends a trial whose check hangs."""
         while not is_done():
             pass
 
@@ -65,9 +67,12 @@ class Roles:
         """A new launch, if a fault in mid-run has ended this one. In a trial, Tune restarts the whole algorithm."""
         return None
 
-    def repeats(self, error: Exception | None, restart_learners: Callable[[], str]) -> bool:
+    def recover(self, error: Exception | None, restart_learners: Callable[[], str]) -> bool:
         """Mend what a fault has ended. Returns whether there was one, so that an iteration that failed is repeated."""
         return False
+
+    def adopt(self, thread: threading.Thread) -> None:
+        """The algorithm is starting this thread. In a trial, the process's monitor hears of every thread anyway."""
 
     def ending_if_stuck(self, launch: Launch) -> AbstractContextManager[None]:
         """For a call that blocks until the processes have started."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from importlib import import_module
 from typing import Any
 
 import ray
@@ -22,6 +21,7 @@ from raygpu._core.capacity import Request
 from raygpu._core.events import Check
 from raygpu._core.plan import Launch
 from raygpu._core.session import Session
+from raygpu._ray import hooks
 from raygpu._ray.shipping import shipped
 from raygpu._worker import train_function, work
 from raygpu._worker.context import context
@@ -81,8 +81,7 @@ class Guard(
         self._launches: list[Launch] = []  # the whole group's, and one for each replica group that Ray has replaced
         self._errors: dict[int, Exception] = {}
         _false_alarms.mend()
-        module, _, name = _private.PLACEMENT_GROUP.partition(":")
-        setattr(import_module(module), name, self._place)
+        hooks.put(_private.PLACEMENT_GROUP, self._place)
 
     def _place(self, bundles: Any, strategy: str = "PACK", bundle_label_selector: Any = None, **options: Any) -> Any:
         if self._group is not None:
@@ -218,7 +217,7 @@ class ScalingPolicy(_Wrapper):
         try:
             if not isinstance(decision, ResizeDecision):
                 context.session.waiting.for_nodes(request_for(self._scaling, least), _POLL_S)
-            elif context.session.waiting.goes_on(decision.num_workers, _POLL_S):
+            elif context.session.waiting.is_still_waiting(decision.num_workers, _POLL_S):
                 return NoopDecision()
         except RayGpuError:  # only an error from starting a group is sure to be handled, so it is raised again there
             decision = ResizeDecision(least, self._inner.scaling_config._resources_per_worker_not_none)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from importlib import import_module
 from typing import Any
 
 import ray
@@ -41,11 +40,9 @@ def _mend_cleaner() -> None:
             setattr(sys.modules[module], name, is_alive)
             super().__init__(*args, **kwargs)
 
-    home, _, attribute = _private.CLEANER.partition(":")
-    setattr(import_module(home), attribute, PlacementGroupCleaner)
+    hooks.put(_private.CLEANER, PlacementGroupCleaner)
 
 
 def _mend_preemption_watcher() -> None:
     """Ray gives that actor restarts and the workers' handles, and then logs an error about the pair."""
-    owner, _, name = _private.WATCH_PREEMPTION.rpartition(".")
-    setattr(hooks.find(owner), name, without_restart_alarm()(hooks.find(_private.WATCH_PREEMPTION)))
+    hooks.put(_private.WATCH_PREEMPTION, without_restart_alarm()(hooks.find(_private.WATCH_PREEMPTION)))

@@ -55,7 +55,7 @@ class Guarded:
             try:
                 storage = self.run_config.storage_context
                 run.reporter.keep_in(storage.storage_filesystem, storage.experiment_fs_path)
-                return run.connect().attempt(self._attempt)
+                return run.connect().with_cpu_fallback(self._attempt)
             finally:
                 del self._run
 

@@ -89,10 +89,11 @@ class Controller(PlanningController):
         super()._schedule_trial_actor(trial)
         if (tracked := self._trial_to_actor.get(trial)) in self._actor_manager._pending_actors_to_attrs:
             _, arguments, wanted = self._actor_manager._pending_actors_to_attrs[tracked]
-            self._launches[tracked] = launch = self._launch(trial, arguments)
+            self._launches[tracked] = launch = self._launch(trial)
             self._sweep.add(launch, is_shared=isinstance(wanted, ForActor))
             if isinstance(wanted, ForActor):
                 wanted.launch, wanted.arguments = launch, arguments
+            self._prepare(trial, launch, arguments)  # last, as it may raise, and Tune's clean-up needs the above
 
     def _maybe_reuse_cached_actor(self, trial: Trial) -> bool:
         factory, own = trial.placement_group_factory, self._trial_to_actor.get(trial)
@@ -300,15 +301,15 @@ class Controller(PlanningController):
 
     def _watch(self) -> None:
         manager = self._actor_manager
-        if self._decide.poll(expects_news=bool(self._held or manager.num_live_actors)):
+        if is_due := self._decide.poll(expects_news=bool(self._held or manager.num_live_actors)):
             for tracked in manager._live_actors_to_ray_actors_resources:  # those that are starting, too
                 self._launches[tracked].group = manager.actor_and_group(tracked)[1]
             self._session.read()
         for tracked, trial in list(self._actor_to_trial.items()):
-            action = trial not in self._held and self._decide.review(self._launches[tracked], self._stage(trial))
+            action = self._decide.review(self._launches[tracked], self._stage(trial), with_checks=is_due)
             if action == "replace":
                 self._replace(tracked)
-            elif action == "hold":
+            elif action == "hold" and trial not in self._held:
                 ray.kill(manager.actor_and_group(tracked)[0])
                 self._hold(trial, _Held(self._launches[tracked]))
         for trial in list(self._held):

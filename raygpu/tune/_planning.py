@@ -65,7 +65,7 @@ class PlanningController(TuneController):
         vars(trial)["get_trainable_cls"] = functools.cache(trial.get_trainable_cls)  # each call unpickles it anew
         if trial.status != Trial.TERMINATED and not self._session.error:
             with self._session.deferring():
-                trial._default_placement_group_factory = self._session.attempt(lambda: self._plan(trial))
+                trial._default_placement_group_factory = self._session.with_cpu_fallback(lambda: self._plan(trial))
                 trial._setup_default_resource = False
         try:
             super().add_trial(trial)
@@ -103,15 +103,19 @@ class PlanningController(TuneController):
                 self._pending_trials_list.append(trial)
                 self._resources_to_pending_trials[trial.placement_group_factory].add(trial)
 
-    def _launch(self, trial: Trial, arguments: dict[str, Any]) -> Launch:
-        """For a new actor. Its plan is added to the `arguments` of its constructor."""
+    def _launch(self, trial: Trial) -> Launch:
         planned, request = self._planned[trial], self._request(trial)
         gpus = _resources.head_gpus(trial.placement_group_factory) if request.gpus else planned.gpus
         launch = self._session.launch(
             trial.trial_id, gpus, request, by_default=planned.by_default, sees_own_cards_only=True
         )
         self._assign(launch, trial)
-        self._sweep.warn_of_wall_time(request, self._wall_time_users(trial))
+        return launch
+
+    def _prepare(self, trial: Trial, launch: Launch, arguments: dict[str, Any]) -> None:
+        """Add the plan to the `arguments` of a new actor's constructor."""
+        planned = self._planned[trial]
+        self._sweep.warn_of_wall_time(launch.request, self._wall_time_users(trial))
         if planned.config:
             from raygpu.rllib._config import changes_for, runners_on_cpu
 
@@ -120,9 +124,8 @@ class PlanningController(TuneController):
                 changes_for(trial.get_trainable_cls(), trial.config, planned.config, on_cpu=on_cpu)
             )
         prepare = [nesting.watch_trainers, None if planned.by_default else driver.flags.in_trial]
-        prepare += [driver.flags.in_gpu_trial] if gpus and not planned.config else []
+        prepare += [driver.flags.in_gpu_trial] if launch.plan.gpus and not planned.config else []
         arguments.update(raygpu_plan=launch.plan, raygpu_prepare=list(filter(None, prepare)))
-        return launch
 
     def _assign(self, launch: Launch, trial: Trial) -> None:
         """Ray itself restores a class. A function has to ask for its checkpoint."""

@@ -46,8 +46,10 @@ class Arrived:
     worker_id: str
     pid: int
     ray_ids: tuple[str, ...]
-    is_spoilt: bool = False
+    needs_fresh_process: bool = False
     """Earlier work in the process has started CUDA on other cards."""
+    moves: int = 0
+    """How many earlier processes have ended before the call's code began."""
     has_failed: bool = False
     """It has had its plan, and failed the check."""
 
@@ -66,7 +68,7 @@ MOVE = "move"
 """The answer that has a process end itself, so that Ray places its call again."""
 
 
-class Desk(Protocol):
+class TaskMailbox(Protocol):
     """Where calls wait for their answers."""
 
     def answer(self, token: str, value: object = None) -> None: ...

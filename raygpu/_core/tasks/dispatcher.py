@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 from raygpu._core.capacity import Request
 from raygpu._core.events import CallEnded, Emit, Said, Usage, Warned
 from raygpu._core.ports import Clock
-from raygpu._core.tasks.calls import Arrived, Call, CallEvent, Desk, Gone
+from raygpu._core.tasks.calls import MOST_MOVES, Arrived, Call, CallEvent, Gone, TaskMailbox
 from raygpu._core.tasks.entries import Entries, Entry
 from raygpu._core.tasks.turns import Turns
 from raygpu._core.tasks.waits import Waits
-from raygpu.errors import Finding, RayGpuError, error_for
+from raygpu.errors import Finding, RayGpuError, error_for, fault
 
 if TYPE_CHECKING:
     from raygpu._core.session import Session
@@ -30,11 +30,17 @@ _IN_A_GROUP = "Its placement group fixes its cards, so it cannot move. Remove th
 
 
 class Dispatcher:
-    def __init__(self, session: Session, desk: Desk, emit: Emit, clock: Clock) -> None:
-        self._session, self._cluster, self._desk, self._emit, self._clock = session, session.cluster, desk, emit, clock
+    def __init__(self, session: Session, mailbox: TaskMailbox, emit: Emit, clock: Clock) -> None:
+        self._session, self._cluster, self._mailbox, self._emit, self._clock = (
+            session,
+            session.cluster,
+            mailbox,
+            emit,
+            clock,
+        )
         self._entries = Entries()
         self._waits = Waits(session, self._entries, emit, clock)
-        self._turns = Turns(self._entries, self._cluster, desk, clock)
+        self._turns = Turns(self._entries, self._cluster, mailbox, clock)
         self._groups: dict[str, Call] = {}
         self.moved = self._entries.moved
         self._refused: dict[str, tuple[RayGpuError, float]] = {}
@@ -89,7 +95,7 @@ class Dispatcher:
         self._refused.pop(event.key, None)
         if group := self._groups.pop(event.key, None):
             self._cluster.placer.withdraw(group.request)
-            self._desk.answer(event.key)
+            self._mailbox.answer(event.key)
         if entry := self._entries.by_key.get(event.key):
             if event.has_crashed:
                 self._emit(Said(f"{entry.call.label} has died with no restart left. Ray may say that it was killed."))
@@ -131,7 +137,7 @@ class Dispatcher:
             self._answer(entry, arrival)
         except RayGpuError as error:
             self.refusal = error
-            self._desk.answer(arrival.token, error)
+            self._mailbox.answer(arrival.token, error)
             self._entries.set(entry, "over")
 
     def _answer(self, entry: Entry, arrival: Arrived) -> None:
@@ -142,7 +148,10 @@ class Dispatcher:
         if not call.is_in_group:
             cluster.admit(call.request, 1, wait=False)
         is_misplaced = not call.is_in_group and not all(cluster.is_usable(card, call.request) for card in cards)
-        if is_misplaced or arrival.has_failed or arrival.is_spoilt:
+        if is_misplaced or arrival.has_failed or arrival.needs_fresh_process:
+            if arrival.moves >= MOST_MOVES:
+                found = f"{call.label} has been placed {MOST_MOVES} times, and never on a card that it could use."
+                raise fault("forbidden-device", found, "start Ray with only the cards that the job may use.")
             self._entries.set(entry, "moving")
             return
         cluster.own_process(arrival.node_id, arrival.pid)
@@ -150,7 +159,7 @@ class Dispatcher:
         if entry.launch is None:
             entry.launch = self._session.launch(call.key, call.request.gpus, call.request, **plan)
             entry.launch.name, entry.launch.is_never_ended, entry.launch.is_call = call.label, True, True
-        self._desk.answer(arrival.token, replace(entry.launch.plan, isolate=self._session.must_isolate))
+        self._mailbox.answer(arrival.token, replace(entry.launch.plan, isolate=self._session.must_isolate))
 
     # Time passes.
 
@@ -160,7 +169,7 @@ class Dispatcher:
         for entry in list(self._entries.all("over")):
             self._close(entry)
         for key in [key for key, (_, due) in self._refused.items() if due <= self._clock.monotonic()]:
-            self._desk.cancel(key)
+            self._mailbox.cancel(key)
             self._gone(Gone(key))
         for entry in [each for each in self._entries.all("moving") if each.call.is_in_group]:
             if entry.not_before <= self._clock.monotonic():
@@ -181,7 +190,11 @@ class Dispatcher:
     def _judge_checks(self) -> None:
         """A process that passes goes on without asking. One that fails arrives again, and is judged then."""
         for entry in list(self._entries.all("running", "over")):
-            if entry.launch and self._session.has_news(entry.launch) and not self._session.has_failed(entry.launch):
+            if (
+                entry.launch
+                and self._session.has_new_verdict(entry.launch)
+                and not self._session.has_failed(entry.launch)
+            ):
                 self._session.judge(entry.launch)
 
     def _close(self, entry: Entry) -> None:
@@ -227,7 +240,7 @@ class Dispatcher:
             if entry.call.is_in_group or entry.call.key in self._refused:
                 continue
             if entry.stage == "moving" and entry.arrival:
-                self._desk.answer(entry.arrival.token, error)
+                self._mailbox.answer(entry.arrival.token, error)
                 self._entries.set(entry, "over")
                 continue
             self._refused[entry.call.key] = error, self._clock.monotonic() + _REFUSAL_S * can_arrive
@@ -248,11 +261,11 @@ class Dispatcher:
             if not placer.is_ready(call.request):
                 self._waits.spend(call)
                 return
-            self._desk.answer(call.key, placer.hand_over(call.request))
+            self._mailbox.answer(call.key, placer.hand_over(call.request))
             self._waits.reset(call.request)
         except RayGpuError as error:
             self.refusal = error
-            self._desk.answer(call.key, error)
+            self._mailbox.answer(call.key, error)
             placer.withdraw(call.request)
         del self._groups[call.key]
 

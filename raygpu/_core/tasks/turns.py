@@ -14,7 +14,7 @@ from raygpu._core import capacity
 from raygpu._core.capacity import Request
 from raygpu._core.policy import CardKey
 from raygpu._core.ports import Clock, Cluster
-from raygpu._core.tasks.calls import MOVE, Desk
+from raygpu._core.tasks.calls import MOVE, TaskMailbox
 from raygpu._core.tasks.entries import Entries, Entry
 
 _LINGER_S = 0.5  # Ray's figures lag, and a short task may make room for the next
@@ -42,8 +42,8 @@ class _Turn:
 
 
 class Turns:
-    def __init__(self, entries: Entries, cluster: Cluster, desk: Desk, clock: Clock) -> None:
-        self._entries, self._cluster, self._desk, self._clock = entries, cluster, desk, clock
+    def __init__(self, entries: Entries, cluster: Cluster, mailbox: TaskMailbox, clock: Clock) -> None:
+        self._entries, self._cluster, self._mailbox, self._clock = entries, cluster, mailbox, clock
         self._turn: _Turn | None = None
         self._next_turn = 0.0
         self._tried: dict[Request, tuple[float, object]] = {}
@@ -57,9 +57,9 @@ class Turns:
         if entry.stage == "moving" and entry.arrival:
             entry.moves += 1
             self._entries.moved.append(entry.arrival)
-            self._desk.answer(entry.arrival.token, MOVE)
+            self._mailbox.answer(entry.arrival.token, MOVE)
         else:
-            self._desk.answer(entry.call.key)
+            self._mailbox.answer(entry.call.key)
         self._entries.set(entry, "released")
 
     def due_to_move(self, request: Request) -> list[Entry]:

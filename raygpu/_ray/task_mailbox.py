@@ -10,14 +10,13 @@ import contextlib
 import math
 import pickle
 import time
-from collections.abc import Mapping
 from concurrent import futures
 from typing import Any
 
 import ray
 
 from raygpu._core.tasks.calls import Gone
-from raygpu._ray import desk_actor, store
+from raygpu._ray import store, task_mailbox_actor
 from raygpu._ray.mailbox import on_node
 from raygpu._ray.store import NAMESPACE
 
@@ -26,7 +25,7 @@ _WAKE_S = 0.2  # Ray cancels a task with an exception, which a waiting thread do
 _MOST_WAITING = 1_000_000
 
 
-class Desk:
+class TaskMailbox:
     """Ray restarts its actor and repeats the calls that it had, so those who wait go on waiting."""
 
     losses = 0
@@ -34,19 +33,21 @@ class Desk:
     def __init__(self, name: str, actor: Any = None) -> None:
         self._name, self._actor = name, actor
         self.wait_s = 0.0
-        """How long `drain` waits for news."""
+        """How long `drain` waits for messages."""
 
     @classmethod
-    def create(cls, name: str) -> Desk:
+    def create(cls, name: str) -> TaskMailbox:
         options = {"max_restarts": -1, "max_task_retries": -1, "max_concurrency": _MOST_WAITING}
         here = on_node(ray.get_runtime_context().get_node_id())
         return cls(
             name,
-            ray.remote(desk_actor.desk_class()).options(name=name, namespace=NAMESPACE, **options, **here).remote(),
+            ray.remote(task_mailbox_actor.actor_class())
+            .options(name=name, namespace=NAMESPACE, **options, **here)
+            .remote(),
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Desk, (self._name,)
+        return TaskMailbox, (self._name,)
 
     @property
     def actor(self) -> Any:
@@ -59,10 +60,6 @@ class Desk:
         with contextlib.suppress(ValueError, ray.exceptions.RayError):
             _result(self.actor.post.remote(pickle.dumps(event)), _ANSWER_S)
 
-    def exchange(self, topic: str, event: object, key: str) -> list[Any]:
-        self.post(topic, event)
-        return []
-
     def ask(self, token: str, event: object) -> Any:
         """Post, and wait for the answer. None if nobody is there to give one."""
         try:
@@ -73,15 +70,12 @@ class Desk:
     # For the session.
 
     def drain(self, topic: str) -> list[tuple[float, Any]]:
-        news = ray.get(self.actor.drain.remote(self.wait_s))
-        return [(arrived, pickle.loads(each) if isinstance(each, bytes) else Gone(each)) for arrived, each in news]
+        messages = ray.get(self.actor.drain.remote(self.wait_s))
+        return [(arrived, pickle.loads(each) if isinstance(each, bytes) else Gone(each)) for arrived, each in messages]
 
     def wake(self) -> None:
         """End a `drain` that is waiting."""
         self.actor.post.remote("")
-
-    def publish(self, notes: Mapping[str, Any]) -> None:
-        raise NotImplementedError("only packed trials have notes")
 
     def answer(self, token: str, value: object = None) -> None:
         self.actor.answer.remote(token, None if value is None else pickle.dumps(value))
@@ -92,7 +86,7 @@ class Desk:
 
     def cancel(self, key: str) -> None:
         self.actor.cancel.remote(key)
-        store.put(self._name.replace("desk", "refused", 1) + key, True)  # an actor is ended by its owner
+        store.put(self._name.replace("mailbox", "refused", 1) + key, True)  # an actor is ended by its owner
 
     def close(self) -> None:
         ray.kill(self.actor)

@@ -1,11 +1,11 @@
-"""The desk's own process. It is sent by value and holds only plain values, so that it needs no raygpu."""
+"""The mailbox's own process. It is sent by value and holds only plain values, so that it needs no raygpu."""
 
 from __future__ import annotations
 
 from typing import Any
 
 
-def desk_class() -> type:
+def actor_class() -> type:
     import asyncio
     import contextlib
     import itertools
@@ -16,10 +16,10 @@ def desk_class() -> type:
 
     tick_s, orphan_s, objects_a_tick, actors_a_tick = 0.02, 5.0, 1000, 16
 
-    class RayGpuDesk:
+    class RayGpuTaskMailbox:
         def __init__(self) -> None:
-            self.news: list[tuple[float, Any]] = []
-            self.has_news = asyncio.Event()
+            self.messages: list[tuple[float, Any]] = []
+            self.has_new_verdict = asyncio.Event()
             self.answers: dict[str, asyncio.Future[Any]] = defaultdict(asyncio.Future)
             self.unanswered: set[str] = set()
             self.arguments: dict[str, tuple[list[Any], bytes]] = {}
@@ -31,15 +31,15 @@ def desk_class() -> type:
 
         async def post(self, message: Any) -> None:
             if not self.standing_answer:
-                self.news.append((time.time(), message))
-                self.has_news.set()
+                self.messages.append((time.time(), message))
+                self.has_new_verdict.set()
 
         async def drain(self, wait_s: float) -> list[tuple[float, Any]]:
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self.has_news.wait(), wait_s)
-            news, self.news = self.news, []
-            self.has_news.clear()
-            return news
+                await asyncio.wait_for(self.has_new_verdict.wait(), wait_s)
+            messages, self.messages = self.messages, []
+            self.has_new_verdict.clear()
+            return messages
 
         async def ask(self, token: str, message: bytes | None, *earlier_ticket: object) -> Any:
             if self.standing_answer:
@@ -47,7 +47,7 @@ def desk_class() -> type:
             answer = self.answers[token]
             if message:
                 await self.post(message)
-            elif self.is_restarted:  # the news of this ticket's call may have been lost
+            elif self.is_restarted:  # the messages of this ticket's call may have been lost
                 await asyncio.wait([answer], timeout=orphan_s)
                 if token not in self.unanswered:
                     await self.answer(token, None)
@@ -130,4 +130,4 @@ def desk_class() -> type:
                 if ray._private.state.actors(actor_id).get("State") == "DEAD":
                     await self.gone(key)
 
-    return RayGpuDesk
+    return RayGpuTaskMailbox

@@ -13,10 +13,10 @@ from raygpu._tasks.context import context
 from raygpu.errors import Finding
 
 if TYPE_CHECKING:
-    from raygpu._ray.desk import Desk
+    from raygpu._ray.task_mailbox import TaskMailbox
 
-WANTS_DESK, STARTED_CUDA, DETACHED = "wants-desk", "started-cuda", "detached"
-_DESK_WAIT_S, _STEERS_S = 30.0, 0.5
+WANTS_MAILBOX, STARTED_CUDA, DETACHED = "wants-mailbox", "started-cuda", "detached"
+_MAILBOX_WAIT_S, _STEERS_S = 30.0, 0.5
 
 
 def name(what: str) -> str:
@@ -27,7 +27,7 @@ def tell(topic: str, content: Any = True) -> None:
     """The driver heeds each topic once."""
     if topic not in context.told:
         context.told.add(topic)
-        store.put(name("news") + topic, content)
+        store.put(name("messages") + topic, content)
 
 
 def warn(finding: Finding) -> None:
@@ -44,19 +44,19 @@ def may_need_steering() -> bool:
     return bool(context.job and context.job.is_limited) or context.steers[0]
 
 
-def desk() -> Desk | None:
+def mailbox() -> TaskMailbox | None:
     """None once the driver has gone, as a detached actor may find."""
-    from raygpu._ray.desk import Desk
+    from raygpu._ray.task_mailbox import TaskMailbox
 
-    if context.open_desk:
-        opened: Desk = context.open_desk()
+    if context.open_mailbox:
+        opened: TaskMailbox = context.open_mailbox()
         return opened
-    deadline = time.monotonic() + _DESK_WAIT_S * (WANTS_DESK not in context.told)
+    deadline = time.monotonic() + _MAILBOX_WAIT_S * (WANTS_MAILBOX not in context.told)
     while True:
         try:
-            return Desk(name("desk"), Desk(name("desk")).actor)
+            return TaskMailbox(name("mailbox"), TaskMailbox(name("mailbox")).actor)
         except ValueError:
-            tell(WANTS_DESK)
+            tell(WANTS_MAILBOX)
         if time.monotonic() > deadline or store.get(name("closed")):
             return None
         time.sleep(0.05)

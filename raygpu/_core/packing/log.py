@@ -18,7 +18,7 @@ from raygpu.errors import Finding, listed
 _REPEAT_S = 60.0
 
 
-class News:
+class PackingLog:
     def __init__(self, packer: Packer, occupancy: Occupancy, emit: Emit) -> None:
         self._packer, self._occupancy, self._emit = packer, occupancy, emit
         self._plans: dict[tuple[Request, CardKey], int] = {}

@@ -1,0 +1,79 @@
+"""What restarts in an RLlib algorithm outside Tune, with no Ray."""
+
+import pytest
+from fakes import World
+
+from raygpu import RayGpuError
+from raygpu._core.algorithm_roles import AlgorithmRoles
+from raygpu._core.capacity import one_card
+from raygpu._core.events import Failed
+
+ONE = one_card()
+
+
+class Algorithm(World):
+    """It has a remote learner on card 1, and an env runner on card 2."""
+
+    def __init__(self, **spec):
+        super().__init__([1, 2, 3], **spec)
+        self.roles, self.verdicts = AlgorithmRoles(self.session), {}
+        self.learner, self.runner = (self.start(role) for role in ("learner", "env runner 1"))
+
+    def start(self, role):
+        launch = self.session.launch(role, 1, ONE, ONE, role=role)
+        self.verdicts[launch] = self.check(launch)
+        return self.roles.start(launch, lambda each: [self.verdicts[each]])
+
+    def raises_from_cuda(self, launch, *, card_is_bad):
+        self.cluster.verdicts = {launch.group.cards[0]: "device-fault"} if card_is_bad else {}
+        self.post(Failed(self.verdicts[launch].attempt, "run", "CUDA error", suspects_card=True))
+
+
+@pytest.mark.parametrize("failure", [None, "local error", "remote error", "death"])
+def test_nothing_is_repeated_while_the_cards_work(failure):
+    algorithm = Algorithm()
+    assert algorithm.roles.next_action(failure) is None
+    assert algorithm.cluster.retests == [[1]] * (failure == "death")
+    assert algorithm.roles.started == [algorithm.learner, algorithm.runner]
+
+
+@pytest.mark.parametrize("card_is_bad", [False, True])
+def test_learners_restart_only_for_a_card_that_fails_again(card_is_bad):
+    algorithm = Algorithm()
+    algorithm.raises_from_cuda(algorithm.learner, card_is_bad=card_is_bad)
+    assert algorithm.roles.next_action("remote error") == ("restart learners" if card_is_bad else None)
+    assert (algorithm.learner.group in algorithm.cluster.groups) != card_is_bad
+
+
+@pytest.mark.parametrize(("failure", "action"), [("remote error", "repeat"), ("local error", None)])
+def test_a_runners_bad_card_explains_only_an_error_that_came_through_ray(failure, action):
+    algorithm = Algorithm()
+    algorithm.raises_from_cuda(algorithm.runner, card_is_bad=True)
+    assert algorithm.roles.next_action(failure) == action
+    assert [algorithm.roles.must_restart(each) for each in (algorithm.learner, algorithm.runner)] == [False, True]
+
+
+def test_a_fault_that_allows_no_restart_is_raised_by_every_later_call():
+    algorithm = Algorithm(max_restarts=0)
+    algorithm.raises_from_cuda(algorithm.learner, card_is_bad=True)
+    for failure in "remote error", None:
+        with pytest.raises(RayGpuError, match=r"(?s)^\[device-fault\].*max_restarts=0"):
+            algorithm.roles.next_action(failure)
+
+
+@pytest.mark.parametrize("code", [None, "no-device"])
+def test_a_recreated_runners_check_is_recorded_at_once_only_if_it_passed(code):
+    algorithm = Algorithm()
+    algorithm.post(algorithm.check(algorithm.runner, code))
+    algorithm.roles.read()
+    assert len(algorithm.record.report.attempts) == (2 if code else 3)
+    assert algorithm.session.has_failed(algorithm.runner) == bool(code)
+
+
+@pytest.mark.parametrize("card_is_bad", [False, True])
+def test_a_local_learners_bad_card_is_final(card_is_bad):
+    algorithm = Algorithm()
+    algorithm.raises_from_cuda(algorithm.learner, card_is_bad=card_is_bad)
+    algorithm.session.read()
+    fault = algorithm.roles.local_fault(algorithm.learner, "Restart Python.")
+    assert (fault and (fault.code, fault.note)) == (("device-fault", "Restart Python.") if card_is_bad else None)
