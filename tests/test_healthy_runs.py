@@ -88,6 +88,12 @@ def test_reused_actors_spread_over_the_pinned_cards(sim):
     assert sim.cards() == {card.device for attempt in report.attempts for card in attempt.cards} == {2, 3}
 
 
+def test_reused_actors_fill_a_card_whose_check_takes_longer_than_a_trial(sim):
+    sim.machine(init={"hang_s": 3, "every": 2})
+    report = sweep(trial, None, 12, reuse_actors=True, max_concurrent_trials=2)[1]
+    assert len(sim.cards("compute")) == len({each.pid for each in report.attempts}) == 2
+
+
 def kill_raygpus_actors(*, for_good):
     """Ray does not restart an actor that `ray.kill` has ended."""
     actors = ray._private.state.actors(actor_state_name="ALIVE").values()

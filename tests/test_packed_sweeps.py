@@ -154,7 +154,9 @@ def test_an_idle_sweep_waits_for_a_card_leaves_it_to_a_colleague_and_takes_up_an
 
 def test_an_idle_sweep_claims_no_more_cards_than_it_can_use(sim, said):
     tuner(trial, {**AUTO, "device_ids": "idle"}, 3, side_by_side(2), {"max_concurrent_trials": 2}).fit()
-    assert ([line.count("GPU") for line in said() if " took " in line], len(sim.cards())) == ([2], 2)
+    # The last test's workers may not have left their cards yet, and those are named as passed over.
+    claims = [line.partition("Passed over")[0] for line in said() if " took " in line]
+    assert ([line.count("GPU") for line in claims], len(sim.cards())) == ([2], 2)
 
 
 class Steps(tune.Trainable):

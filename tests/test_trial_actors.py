@@ -109,9 +109,15 @@ def test_once_an_error_is_to_end_the_sweep_no_actor_may_run():
 
 @pytest.mark.parametrize(
     ("allowed", "is_free", "is_placed", "keeps"),
-    [([1], True, False, True), ([1], False, True, True), ([1], False, False, False), (range(4), True, True, False)],
+    [
+        ([1], True, False, True),
+        ([1], False, True, True),
+        ([1], False, False, False),
+        (range(4), True, True, True),
+        (range(4), True, False, False),
+    ],
 )
-def test_a_trial_gives_up_its_own_actor_unless_a_steered_card_is_in_sight(allowed, is_free, is_placed, keeps):
+def test_a_trial_gives_up_its_own_actor_unless_it_has_a_card_or_one_is_in_sight(allowed, is_free, is_placed, keeps):
     sweep = Sweep(allowed)
     sweep.cluster.colleagues = set() if is_free else {1}
     assert sweep.actors.keeps_own_actor(sweep.session.launch("trial", 1, ONE), is_placed=is_placed) == keeps

@@ -82,11 +82,16 @@ class TrialActors:
     def keeps_own_actor(self, launch: Launch, *, is_placed: bool) -> bool:
         """Whether a trial keeps its pending actor, when Tune offers it a cached one.
 
-        The swap cancels its placement, so a card that takes a while to steer onto would stay unused.
+        The swap ends that actor or its placement. Steering and the check can take longer than a trial, so a card
+        would then stay unused for the whole sweep.
         """
         placer, request = self._session.cluster.placer, launch.request
         is_steered = placer.needs_steering(request) and not self.sweep.is_shared(request)
-        return self.sweep.has_card(launch) or (is_steered and (is_placed or placer.is_coming(request)))
+        return (
+            (is_placed and bool(request.gpus))
+            or self.sweep.has_card(launch)
+            or (is_steered and placer.is_coming(request))
+        )
 
     def may_reuse(self, cached: Launch | None, unit: Hashable) -> bool:
         """Whether a cached actor may serve this trial. One that has died has no launch."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import time
 from collections import defaultdict
@@ -50,11 +49,5 @@ def _by_process(handle: Any) -> dict[int, float]:
 def is_ours(pid: int) -> bool:
     """Whether it is this process, or descends from it."""
     with contextlib.suppress(psutil.Error):
-        return pid == os.getpid() or os.getpid() in _ancestors(psutil.Process(pid))
+        return pid == os.getpid() or os.getpid() in nvml.ancestors(psutil.Process(pid))
     return False
-
-
-@functools.lru_cache(256)
-def _ancestors(process: psutil.Process) -> list[int]:
-    """psutil tells two processes of one pid apart by their start."""
-    return [each.pid for each in process.parents()]

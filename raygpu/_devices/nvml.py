@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable
@@ -275,5 +276,11 @@ def _holder(pid: int, memory: int | None) -> Holder:
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(pid)
         holder = replace(holder, command=printable(process.name()))
-        holder = replace(holder, parents=tuple(each.pid for each in process.parents()))
+        holder = replace(holder, parents=ancestors(process))
     return holder
+
+
+@functools.lru_cache(256)
+def ancestors(process: Any) -> tuple[int, ...]:
+    """Of a `psutil.Process`. The cache is safe, as psutil tells two processes of one pid apart by their start."""
+    return tuple(each.pid for each in process.parents())
