@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from ray.cluster_utils import Cluster
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.util import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-from testbed import A100, NODE
+from testbed import NODE
 from workloads import compute, nothing_is_reserved, side_by_side, train_loop, trial, until
 
 import raygpu
@@ -254,15 +253,3 @@ def test_a_mask_that_runs_past_the_last_card_is_taken_as_cuda_takes_it(sim):
     raygpu.init(**NODE)
     sweep(None, 2, config=side_by_side(2))
     assert sim.cards() == {0, 1}
-
-
-@pytest.mark.parametrize("division", ["mig", "time-slicing"])
-def test_pods_that_share_a_card_by_design_draw_no_warning(sim, division):
-    card = {**A100, "uuid": "GPU-11111111-2222-3333-4444-555555555555", "mig": division == "mig"}
-    if division == "time-slicing":
-        os.environ.update(KUBERNETES_SERVICE_HOST="10.0.0.1", NVIDIA_VISIBLE_DEVICES=card["uuid"])
-    ray.init(running(sim, [card], [card]))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", RayGpuWarning)
-        report = sweep({"device_ids": [0]}, 2, config=side_by_side(2))
-    assert len({attempt.node_id for attempt in report.attempts}) == 2

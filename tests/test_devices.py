@@ -36,6 +36,18 @@ def test_masks_that_ray_and_cuda_read_differently_have_one_meaning(mask, meant):
     assert meaning(mask) == meant
 
 
+@pytest.mark.parametrize(
+    ("mig", "in_a_pod", "is_divided"),
+    [(False, None, False), (True, None, True), (False, "GPU-1111", True), (False, "all", False)],
+)
+def test_a_card_is_divided_by_mig_or_may_be_by_the_device_plugin(sim, mig, in_a_pod, is_divided):
+    sim.machine([{**A100, "mig": mig}])
+    os.environ.pop("KUBERNETES_SERVICE_HOST", None)
+    if in_a_pod:
+        os.environ.update(KUBERNETES_SERVICE_HOST="127.0.0.1", NVIDIA_VISIBLE_DEVICES=in_a_pod)
+    assert [card.is_divided for card in Machine.here(None).cards] == [is_divided]
+
+
 @pytest.mark.parametrize("mask", ["0,-1,2", "gpu0", "0.5", "0-99999"])
 def test_an_unclear_mask_is_refused(mask):
     with pytest.raises(GpuRequestError, match="bad-mask"):

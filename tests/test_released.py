@@ -117,7 +117,7 @@ def test_a_sweep_a_train_run_and_a_checkpoint_of_the_first_release_are_restored(
         archive.extractall("release")
     with open("work.py", "w") as file:
         file.write(WORK)
-    variables = {"PYTHONPATH": f"{os.path.abspath('release')}:{os.environ['PYTHONPATH']}", "WARM_START": ""}
+    variables = {"PYTHONPATH": f"{os.path.abspath('release')}:{os.environ['PYTHONPATH']}"}
     python("work.py", "store", env=variables)
     python("work.py", "restore")
     assert sim.cards() == {3}

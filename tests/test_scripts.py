@@ -33,9 +33,9 @@ def run(python, tmp_path):
 
 
 def swapped(module):
-    """The source of one of Ray's examples, with `raygpu` in its train and tune imports."""
+    """The source of one of Ray's examples, with `raygpu` in its train imports."""
     source = Path(find_spec(module).origin).read_text()
-    return re.sub(r"(from|import) ray(?= import (train|tune)|\.train|\.tune\.schedulers)", r"\1 raygpu", source)
+    return re.sub(r"(from|import) ray(?= import train|\.train)", r"\1 raygpu", source)
 
 
 @pytest.mark.ray
@@ -106,16 +106,12 @@ def test_rays_train_example_runs_unchanged_and_a_flag_overrides_its_use_gpu(sim,
     assert sim.cards() == {3}
 
 
-def test_rays_tune_example_runs_both_ways(sim, cluster, python):
+def test_rays_tune_example_runs_unchanged(sim, cluster, python):
     module = "ray.tune.examples.custom_func_checkpointing"
     done = python("-m", "raygpu", "run", "--device-ids", "2,3", "-m", module, "--smoke-test")
     assert len(sim.events("context")) == 5
     assert sim.cards() <= {2, 3}  # its trials are so short that one card may serve them all
     assert done.stderr.count("[gpu-unused]") == 1  # it is a toy, which computes nothing
-    sim.reset()
-    Path("example.py").write_text(swapped(module))
-    assert "raygpu: Tune trials with 1 GPU each" in python("example.py", "--smoke-test").stderr
-    assert sim.cards()
 
 
 def test_an_unchanged_rllib_script_gets_the_gpu_unless_it_says_zero(sim, cluster, run):

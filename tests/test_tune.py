@@ -301,7 +301,7 @@ def test_a_hung_kernel_and_a_crash_are_retried(sim):
 def test_memory_that_comes_free_is_waited_for_and_a_full_card_names_its_holder(sim, said):
     sim.machine(
         [
-            {"foreign": [{"pid": 4242, "mib": 14000, "release_after_s": 7}]},
+            {"foreign": [{"pid": 4242, "mib": 14000, "release_after_s": 4}]},
             {"foreign": [{"pid": 4343, "mib": 14000}]},
             {},
             {},

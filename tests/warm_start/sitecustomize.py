@@ -12,6 +12,7 @@ _SCRIPTS = (
     "/ray/_private/log_monitor.py",
     "/ray/autoscaler/_private/monitor.py",
     "/ray/dashboard/agent.py",
+    "/ray/dashboard/dashboard.py",
     "/runtime_env/agent/main.py",
 )
 
