@@ -61,6 +61,26 @@ def test_a_fault_that_allows_no_restart_is_raised_by_every_later_call():
             algorithm.roles.next_action(failure)
 
 
+def test_learners_that_no_card_is_left_for_raise_the_cause():
+    algorithm = Algorithm()
+    algorithm.cluster.avoid([("node", "2"), ("node", "3")], [], [])
+    algorithm.raises_from_cuda(algorithm.learner, card_is_bad=True)
+    with pytest.raises(RayGpuError, match=r"(?s)^\[device-fault\].*insufficient-resources"):
+        algorithm.roles.next_action("remote error")
+
+
+def test_with_no_remote_learner_a_death_is_not_put_down_to_a_runner():
+    algorithm = Algorithm()
+    algorithm.roles.started.remove(algorithm.learner)
+    assert (algorithm.roles.next_action("death"), algorithm.cluster.retests) == (None, [])
+
+
+def test_a_runner_that_is_started_again_is_listed_once():
+    algorithm = Algorithm()
+    algorithm.roles.start(algorithm.runner, lambda each: [algorithm.check(each)])
+    assert algorithm.roles.started == [algorithm.learner, algorithm.runner]
+
+
 @pytest.mark.parametrize("code", [None, "no-device"])
 def test_a_recreated_runners_check_is_recorded_at_once_only_if_it_passed(code):
     algorithm = Algorithm()

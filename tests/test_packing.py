@@ -176,6 +176,14 @@ def test_a_stranger_that_ends_a_running_trial_costs_a_restart_on_the_only_card()
     assert (starts(model.run()), outcomes(model)) == ([2], {"finished"})
 
 
+def test_a_crowded_card_takes_small_trials_again_once_the_trial_that_it_ended_has_restarted():
+    trials = [Trial(grows_to=3000, seconds=12), *some(3, mib=500, seconds=5)]
+    model = Model(trials, [Gpu(4000), Gpu(4000)], gpus_per_worker=1).run(4)
+    model.gpus[0].stranger = 2000
+    assert [card for _, card in model.run().trials[0].starts] == [0, 1]
+    assert model.said[-1] == "GPU 0 on a takes trials again."
+
+
 @pytest.mark.parametrize("share", [1, "auto"])
 def test_the_last_card_is_kept_while_it_holds_some_trials_and_the_driver_is_no_stranger(share):
     for pid, first in (4242, [Trial(), Trial(12_000)]), (1, [Trial(15_400)]):

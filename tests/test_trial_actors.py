@@ -2,9 +2,10 @@
 
 import pytest
 from fakes import World
+from sweep_model import Gpu, Model, Trial
 
 from raygpu import Finding
-from raygpu._core.capacity import one_card
+from raygpu._core.capacity import Request, one_card
 from raygpu._core.events import Failed, Said, Warned
 from raygpu._core.trial_actors import TrialActors
 
@@ -121,6 +122,62 @@ def test_a_trial_gives_up_its_own_actor_unless_it_has_a_card_or_one_is_in_sight(
     sweep = Sweep(allowed)
     sweep.cluster.colleagues = set() if is_free else {1}
     assert sweep.actors.keeps_own_actor(sweep.session.launch("trial", 1, ONE), is_placed=is_placed) == keeps
+
+
+def test_a_trial_with_no_gpu_takes_a_cached_actor_as_in_ray():
+    sweep = Sweep(range(4))
+    assert not sweep.actors.keeps_own_actor(sweep.session.launch("trial", 0, Request([{"CPU": 1}])), is_placed=True)
+
+
+def packed_and_starting():
+    """One trial has been given the second card, and another is still in the packer's queue."""
+    model = Model([Trial(), Trial(), Trial()], [Gpu(), Gpu(node="b")]).run(1)
+    (placed,), (queued,) = [each for each in model.live if each.gpu.node == "b"], model.queued
+    return model, placed.launch, queued.launch
+
+
+def test_a_packed_trial_keeps_its_actor_once_it_has_a_card():
+    model, placed, queued = packed_and_starting()
+    assert [model.actors.keeps_own_actor(each, is_placed=False) for each in (placed, queued)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("ask", "answers"),
+    [
+        (lambda actors, launch: actors.may_run(launch, (), is_reused=False), [True, False]),
+        (lambda actors, launch: actors.review(launch, "starting"), [None, "replace"]),
+        (lambda actors, launch: actors.ended(launch, "starting", died=True), ["hold", "replace"]),
+        (lambda actors, launch: actors.may_reuse(launch, "next"), [True, False]),
+    ],
+    ids=["may_run", "review", "ended", "may_reuse"],
+)
+def test_an_actor_whose_node_has_left_costs_its_trial_nothing(ask, answers):
+    for has_left, answer in enumerate(answers):
+        model, placed, _ = packed_and_starting()
+        del model.gpus[2 - has_left :]
+        model.clock.sleep(1)
+        model.sweep.poll()
+        assert ask(model.actors, placed) == answer
+
+
+@pytest.mark.parametrize("is_reused", [False, True])
+def test_a_check_that_never_ended_fails_a_new_actor_and_may_yet_end_in_a_reused_one(is_reused):
+    sweep = Sweep()
+    sweep.tell(sweep.check(launch := sweep.placed(), state="calling", role="env runner 1"))
+    assert sweep.actors.may_run(launch, [sweep.check(launch)], is_reused=is_reused) == is_reused
+
+
+def test_a_card_whose_start_has_failed_rests_even_if_its_actor_died():
+    sweep = Sweep()
+    sweep.post(sweep.check(launch := sweep.placed(), "no-device"))
+    assert sweep.actors.ended(launch, "starting", died=True) == "replace"
+    assert launch.group.rests_until > sweep.clock.now
+
+
+def test_a_running_trial_is_not_restarted_for_a_check_that_ends_the_sweep():
+    sweep = Sweep(max_retries=0)
+    sweep.tell(sweep.check(launch := sweep.running(), "no-device", role="env runner 1"))
+    assert (sweep.actors.review(launch, "running"), sweep.session.error.code) == ("replace", "no-device")
 
 
 def test_leftover_tensors_are_named_once_and_not_for_a_card_in_doubt():
