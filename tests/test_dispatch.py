@@ -1,6 +1,7 @@
 """The decisions on plain tasks and actors, with no Ray."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,7 +10,10 @@ from task_model import Model
 from raygpu._core.tasks.calls import MOST_MOVES
 from raygpu._core.tasks.turns import slots
 from raygpu._driver.rays_lines import RaysLines
-from raygpu._tasks import checked
+from raygpu._driver.run import Run
+from raygpu._driver.settings import Settings
+from raygpu._tasks import checked, install, to_driver
+from raygpu._tasks.context import GuardedJob, context
 from raygpu._views import timeline
 
 
@@ -159,3 +163,22 @@ def test_only_code_that_computes_with_torch_alone_needs_a_gpu_build_of_it():
     names = {"torch": torch, "Linear": torch.nn.Linear, "Booster": type("Booster", (), {"__module__": "xgboost.core"})}
     cases = {"torch.ones(1)": True, "Linear(1, 1)": True, "Booster(torch.load(''))": False, "print()": False}
     assert {code: checked._uses_torch([eval(f"lambda: {code}", names)]) for code in cases} == cases
+
+
+def test_rays_own_sweep_is_named_as_unguarded_whatever_other_runs_are_open(monkeypatch):
+    def is_named(module):
+        named = []
+        monkeypatch.setattr(to_driver, "unguarded", lambda what, why: named.append(what))
+        assert not eval("ask()", {"__name__": module, "ask": install._is_for_the_guard})
+        return bool(named)
+
+    monkeypatch.setattr(context, "job", GuardedJob("job", "worker", is_limited=False))
+    monkeypatch.setattr("raygpu._driver.run.driver.has_run", False)
+    with Run(Settings(None)) as run, ThreadPoolExecutor(1) as other_thread:
+        assert not is_named("ray.air.execution")
+        assert other_thread.submit(is_named, "ray.air.execution").result()
+        run.outlive_call(other_thread)  # as an algorithm's does
+        assert is_named("ray.air.execution")
+        assert not other_thread.submit(is_named, "ray.rllib.env").result()
+        assert not is_named("ray.train._internal")
+    assert is_named("ray.rllib.env")

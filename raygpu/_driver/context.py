@@ -59,7 +59,8 @@ class DriverContext:
     """As unguarded."""
     lasting_runs: dict[Run, weakref.ref[object]] = field(default_factory=dict)
     """The runs that outlive their call, each with the algorithm that owns it."""
-    open_runs: set[Run] = field(default_factory=set)
+    open_runs: dict[Run, threading.Thread] = field(default_factory=dict)
+    """Each with the thread that opened it."""
     tasks: TaskRun | None = None
     """The guard of the latest job's plain tasks and actors."""
     task_pids: dict[str, deque[int]] = field(default_factory=dict)
@@ -67,6 +68,14 @@ class DriverContext:
     starting_ray: threading.RLock = field(default_factory=threading.RLock)
     starting_cuda: threading.Lock = field(default_factory=threading.Lock)
     """Local learners start one at a time, as the first fixes the cards that the process can reach."""
+
+    def is_in_a_run(self, *, counts_algorithms: bool) -> bool:
+        """Whether this thread may be working for an open run. Any thread may call an algorithm that has been built."""
+        here = threading.current_thread()
+        return any(
+            counts_algorithms if run in self.lasting_runs else thread is here
+            for run, thread in self.open_runs.copy().items()
+        )
 
 
 driver = DriverContext()

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import functools
 import gc
+import threading
 import weakref
 from collections.abc import Callable
 from types import TracebackType
@@ -52,8 +53,8 @@ class Run:
         self._is_closed = False
         if not is_of_tasks:
             driver.has_run = True
-            driver.open_runs.add(self)
-            self.on_close.callback(driver.open_runs.discard, self)
+            driver.open_runs[self] = threading.current_thread()
+            self.on_close.callback(driver.open_runs.pop, self)
 
     def connect(self, mailbox: Any = None) -> Session:
         start.ensure_running(self.spec)

@@ -123,15 +123,16 @@ def _is_for_the_guard() -> bool:
     if caller.endswith(".validation_manager."):  # Train's validation is a plain task
         return True
     if library := next((each for each in _LIBRARIES if caller.startswith(f"{each}.")), None):
-        if library == "ray.serve" or not _is_in_a_run():
+        if library == "ray.serve" or not _is_in_a_run(library):
             to_driver.unguarded(_LIBRARIES[library], "it was started in one of Ray's workers, or not through raygpu")
         return False
     return not caller.startswith("raygpu.")
 
 
-def _is_in_a_run() -> bool:
+def _is_in_a_run(library: str) -> bool:
     worker = getattr(sys.modules.get("raygpu._worker.context"), "context", None)
     driver = getattr(sys.modules.get("raygpu._driver.context"), "driver", None)
-    return bool(
-        (worker and (worker.session or (worker.passed and not context.is_in_call))) or (driver and driver.open_runs)
-    )
+    if worker and (worker.session or (worker.passed and not context.is_in_call)):
+        return True
+    # RLlib starts its learners through Train's executor.
+    return bool(driver and driver.is_in_a_run(counts_algorithms=library in ("ray.rllib", "ray.train")))
