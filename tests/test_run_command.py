@@ -137,6 +137,19 @@ def test_yaml_reads_no_number_in_its_own_way():
     assert GpuSpec(**spec_file.parse("device_ids: [010]\nmax_retries: 010")) == GpuSpec(device_ids=[10], max_retries=10)
 
 
+@pytest.mark.parametrize(
+    ("text", "fields"),
+    [
+        ("check: off\n\N{ZERO WIDTH NO-BREAK SPACE}# the second file\n", {"check": "off"}),
+        ("{accelerator_type: A?}", {"accelerator_type": "A?"}),
+        ("accelerator_type: |-# model\n  A100", {"accelerator_type": "A100"}),
+        ("max_retries: &n 1\ndevice_ids: &n [*n]", {"max_retries": "1", "device_ids": ["1"]}),
+    ],
+)
+def test_odd_files_that_the_first_release_read_are_still_read(text, fields):
+    assert spec_file.parse(text) == fields
+
+
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
 
 
@@ -147,6 +160,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (b"check: off\ncheck: worker\n", "line 2: 'check' is given twice"),
         (b"check: off\n# caf\xe9\n", "line 2 is not UTF-8"),
         (b"check: off\n\x00", "line 2 holds a control character"),
+        (rb'check: "\UFFFFFFFF"', "line 1: .*escape"),
+        ("# éééééééé\n\x00\n\n\n\n".encode(), "line 2 holds a control character"),
         (b"- 2\n- 3\n", "map fields"),
         (b"# nothing\n", "empty"),
         (b"a: &a [*a]", "no anchor"),

@@ -43,10 +43,8 @@ def parse(text: str) -> dict[str, Any]:
         number = mark.line if mark else 0
         shown = "".join(text.splitlines()[number : number + 1]).strip()[:60]
         raise ValueError(f"line {number + 1}: {error.problem}" + (f": {shown!r}" if shown else "")) from None
-    except OverflowError:
-        raise ValueError("it has an escape that stands for no character") from None
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
+        line = text.encode().count(b"\n", 0, error.position) + 1
         raise ValueError(f"line {line} holds a control character") from None
     if len(documents) != 1:
         raise ValueError("it holds several documents" if documents else "it is empty")
@@ -55,18 +53,22 @@ def parse(text: str) -> dict[str, Any]:
     return documents[0]
 
 
-class _Loader(yaml.BaseLoader):
-    """It adds the limits, and refuses a key that is given twice."""
+class _Loader(yaml.composer.Composer, yaml.CBaseLoader):
+    """It adds the limits, and refuses a key that is given twice.
+
+    The parser is libyaml's, which accepts more, such as the byte order mark where two files were joined.
+    """
 
     def __init__(self, text: str) -> None:
-        super().__init__(text)
+        yaml.CBaseLoader.__init__(self, text)
+        super().__init__()
         self._depth = self._size = self._count = 0
         self._expanded: dict[Any, tuple[int, int]] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event = self.peek_event()  # type: ignore[no-untyped-call]
+        event: Any = self.peek_event()
         line, is_alias = f"line {event.start_mark.line + 1}", isinstance(event, yaml.AliasEvent)
-        if is_alias and self.anchors.get(event.anchor) not in self._expanded:
+        if is_alias and event.anchor not in self.anchors:
             raise ValueError(f"{line}: the alias {event.anchor!r} has no anchor before it")
         if self._depth > _MAX_DEPTH:
             raise ValueError(f"{line}: it is nested more deeply than any spec")
@@ -75,9 +77,11 @@ class _Loader(yaml.BaseLoader):
         self._depth, self._size, self._count = self._depth + 1, self._size + size, self._count + count
         if self._size > MAX_BYTES or self._count > _MAX_VALUES:
             raise ValueError(f"{_TOO_LARGE}, or past {_MAX_VALUES:,} values")
-        if not is_alias:
-            self.anchors.pop(event.anchor, None)  # YAML lets an anchor be defined again, and PyYAML does not
+        # An anchor is noted only at its node's end, so that it can be defined again, and no value can hold itself.
+        anchor, event.anchor = (None, event.anchor) if is_alias else (event.anchor, None)
         node = super().compose_node(parent, index)
+        if anchor:
+            self.anchors[anchor] = node
         self._depth, self._expanded[node] = self._depth - 1, (self._size - before[0], self._count - before[1])
         return node
 
