@@ -80,4 +80,5 @@ def main():
         report(name, arguments.rounds, cards)
 
 
-main()
+if __name__ == "__main__":
+    main()
