@@ -79,10 +79,10 @@ print(ray._private.ray_constants.RAY_DEDUP_LOGS_AGG_WINDOW_S)
     assert (done.stdout, done.stderr) == ("77\n", IDLE)
 
 
-def test_every_field_is_a_flag_and_help_loads_neither_ray_nor_torch():
+def test_every_field_is_a_flag_and_help_loads_no_library_that_it_can_do_without():
     _, text, imports = outcome(sys.executable, "-X", "importtime", "-m", "raygpu", "run", "--help")
     assert [name for name in GpuSpec.model_fields if f"--{name.replace('_', '-')} " not in text] == []
-    assert not {"ray", "torch"} & {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert not {"ray", "torch", "yaml"} & {line.rpartition("|")[2].strip() for line in imports.splitlines()}
 
 
 def test_a_flag_overrides_the_file_and_says_so():

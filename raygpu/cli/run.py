@@ -12,8 +12,6 @@ from pydantic import ValidationError
 
 from raygpu._driver.context import flag_for
 from raygpu._log import say
-from raygpu.cli import spec_file
-from raygpu.cli.script import launch
 from raygpu.spec import GpuSpec
 
 
@@ -49,6 +47,9 @@ def run(
     A flag overrides the spec file, and both override the script. The exit status is the script's own, 2 for a
     mistake in this command, or 3 for a raygpu fault.
     """
+    from raygpu.cli import spec_file
+    from raygpu.cli.script import launch
+
     if not is_module and script != "-" and not os.path.exists(script):
         raise click.UsageError(f"there is no file {script!r}. raygpu's own flags go before the script.")
     try:
@@ -64,6 +65,8 @@ def run(
 
 
 def _validated(stored: dict[str, Any], given: dict[str, str], path: str | None) -> dict[str, Any]:
+    from raygpu.cli import spec_file
+
     values: dict[str, Any] = {name: value for name, value in (stored | given).items() if value is not None}
     for name in ("device_ids", "exclude_device_ids"):
         try:

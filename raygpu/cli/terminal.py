@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -26,8 +27,7 @@ def _cell(value: object) -> str:
 
 
 def show(out: Console, text: str = "", style: str = "") -> None:
-    for line in text.split("\n"):
-        out.print(Text(printable(line), style), soft_wrap=True)
+    out.print(Text("\n".join(map(printable, text.split("\n"))), style), soft_wrap=True)
 
 
 def show_table(
@@ -51,5 +51,5 @@ def show_table(
 
     if fits:
         show(out, line(header), "bold")
-    for row in cells:
-        show(out, line(row), styles.get(row[-1].partition(",")[0], ""))
+    for style, alike in groupby(cells, lambda row: styles.get(row[-1].partition(",")[0], "")):
+        show(out, "\n".join(map(line, alike)), style)
