@@ -85,6 +85,11 @@ def test_every_field_is_a_flag_and_help_loads_no_library_that_it_can_do_without(
     assert not {"ray", "torch", "yaml"} & {line.rpartition("|")[2].strip() for line in imports.splitlines()}
 
 
+def test_a_run_with_no_spec_file_does_not_load_its_reader():
+    script = "import sys; print('raygpu.cli.spec_file' in sys.modules)"
+    assert outcome(RAYGPU, "run", "--max-retries", "1", "-", text=script)[:2] == (0, "False\n")
+
+
 def test_a_flag_overrides_the_file_and_says_so():
     Path("spec.yaml").write_text("num_workers: 4\nfallback: cpu\n")
     flags = ["--spec", "spec.yaml", "--num-workers", "2", "--device-ids", "{gpu-07: [2, 3]}"]

@@ -47,15 +47,11 @@ def run(
     A flag overrides the spec file, and both override the script. The exit status is the script's own, 2 for a
     mistake in this command, or 3 for a raygpu fault.
     """
-    from raygpu.cli import spec_file
     from raygpu.cli.script import launch
 
     if not is_module and script != "-" and not os.path.exists(script):
         raise click.UsageError(f"there is no file {script!r}. raygpu's own flags go before the script.")
-    try:
-        stored = spec_file.read(path) if path is not None else {}
-    except ValueError as error:
-        raise click.UsageError(f"cannot use {path!r}: {error}") from None
+    stored = _stored(path) if path is not None else {}
     given = {name: value for name, value in fields.items() if value is not None}
     values = _validated(stored, given, path)
     for name in given.keys() & stored.keys():
@@ -64,16 +60,25 @@ def run(
     launches.append(functools.partial(launch, script, arguments, values, is_module, train_in_tune, not no_guard_tasks))
 
 
-def _validated(stored: dict[str, Any], given: dict[str, str], path: str | None) -> dict[str, Any]:
+def _stored(path: str) -> dict[str, Any]:
     from raygpu.cli import spec_file
 
+    try:
+        return spec_file.read(path)
+    except ValueError as error:
+        raise click.UsageError(f"cannot use {path!r}: {error}") from None
+
+
+def _validated(stored: dict[str, Any], given: dict[str, str], path: str | None) -> dict[str, Any]:
     values: dict[str, Any] = {name: value for name, value in (stored | given).items() if value is not None}
     for name in ("device_ids", "exclude_device_ids"):
-        try:
-            if given.get(name, "").lstrip().startswith("{"):  # a list for each node
+        if given.get(name, "").lstrip().startswith("{"):  # a list for each node
+            from raygpu.cli import spec_file
+
+            try:
                 values[name] = spec_file.parse(given[name])
-        except ValueError as error:
-            raise click.UsageError(f"{flag_for(name)}: {error}") from None
+            except ValueError as error:
+                raise click.UsageError(f"{flag_for(name)}: {error}") from None
     try:
         GpuSpec.model_validate(values)
     except ValidationError as error:

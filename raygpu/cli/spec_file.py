@@ -78,7 +78,9 @@ class _Loader(yaml.composer.Composer, yaml.CBaseLoader):
         if self._size > MAX_BYTES or self._count > _MAX_VALUES:
             raise ValueError(f"{_TOO_LARGE}, or past {_MAX_VALUES:,} values")
         # An anchor is noted only at its node's end, so that it can be defined again, and no value can hold itself.
-        anchor, event.anchor = (None, event.anchor) if is_alias else (event.anchor, None)
+        anchor = None
+        if not is_alias:
+            anchor, event.anchor = event.anchor, None
         node = super().compose_node(parent, index)
         if anchor:
             self.anchors[anchor] = node
