@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from raygpu._core.policy import Avoided
 
 _MOST_PLACES = 8
 _MOST_GROUPS = 5
@@ -152,6 +155,8 @@ class RayGpuError(_WithFindings):
     __module__ = "raygpu"
     no_usable_gpu = False
     """Whether no GPU works at all, which is the one case that `fallback="cpu"` covers."""
+    _failed_at_start: Avoided | None = None
+    """The GPUs and nodes whose checks failed, if no worker has started. The run may then be planned without them."""
 
 
 class GpuRequestError(RayGpuError):

@@ -132,9 +132,10 @@ class GpuSpec(BaseModel):
     max_retries: Annotated[int, BeforeValidator(lambda v: _count(v))] = Field(
         3, description="Fresh-process attempts after a failed check, per trial or per Train start."
     )
-    max_restarts: Annotated[int, BeforeValidator(lambda v: _count(v))] = Field(
-        2,
-        description="Restarts of a trial, Train run or RLlib role in mid-run, for a fault that is not the code's own.",
+    max_restarts: Annotated[int, BeforeValidator(lambda v: _count(v))] | None = Field(
+        None,
+        description="Restarts after a GPU fault in mid-run. Unless it is set, code that resumes from a checkpoint "
+        "gets 2, and other code none.",
     )
     stall_timeout_s: Annotated[_Seconds, Field(ge=1)] | None = Field(
         None, description="Seconds with no report and no GPU work, after which a worker is ended and restarted."
@@ -164,7 +165,7 @@ class GpuSpec(BaseModel):
             check: Literal["worker", "subprocess", "driver", "off"] = "worker",
             if_unused: Literal["warn", "error", "ignore"] = "warn",
             max_retries: int = 3,
-            max_restarts: int = 2,
+            max_restarts: int | None = None,
             stall_timeout_s: float | None = None,
             check_timeout_s: float = 120,
             memory_wait_s: float = 60,
@@ -208,9 +209,12 @@ class GpuSpec(BaseModel):
         return hash(tuple(frozenset(each.items()) if isinstance(each, dict) else each for each in vars(self).values()))
 
     def __setstate__(self, state: dict[Any, Any]) -> None:
-        """A spec that an earlier release pickled lacks the newer fields."""
+        """A spec that an earlier release pickled lacks the newer fields, and has that release's defaults."""
         defaults = {name: field.default for name, field in type(self).model_fields.items()}
-        super().__setstate__({**state, "__dict__": defaults | state["__dict__"]})
+        values = defaults | state["__dict__"]
+        if "max_restarts" not in state["__pydantic_fields_set__"]:
+            values["max_restarts"] = None
+        super().__setstate__({**state, "__dict__": values})
 
     def __repr_args__(self) -> list[tuple[str | None, Any]]:
         return list(self.model_dump(exclude_defaults=True).items())

@@ -1,11 +1,13 @@
 """A cluster, a mailbox and a clock for a session, with no Ray. One node has all the cards."""
 
+import copy
 from collections import Counter
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 from raygpu import Finding, GpuSpec
 from raygpu._core.events import FROM_WORKERS, Check, Device, Fault
+from raygpu._core.policy import Avoided
 from raygpu._core.record import Record
 from raygpu._core.session import Session
 from raygpu._devices.nvml import Card
@@ -61,12 +63,13 @@ class Cluster:
 
     def __init__(self, allowed, clock):
         self.placer, self.clock, self.allowed = self, clock, list(allowed)
-        self.limits, self.causes, self.avoided = (tuple(allowed),), [], set()
+        self.limits, self.causes, self.avoided = (tuple(allowed),), [], Avoided()
         self.wanted, self.groups, self.colleagues, self.bad = Counter(), [], set(), set()
         self.verdicts, self.retests, self.ended = {}, [], []
 
     def usable(self, less=()):
-        return [card for card in self.allowed if ("node", str(card)) not in {*self.avoided, *less}]
+        out = {*self.avoided.cards, *less}
+        return [card for card in self.allowed if ("node", str(card)) not in out and not self.avoided.nodes]
 
     def free(self):
         return [c for c in self.usable() if c not in self.colleagues and not any(c in g.cards for g in self.groups)]
@@ -118,8 +121,26 @@ class Cluster:
         return not nodes and len(self.usable(cards)) >= request.gpus
 
     def avoid(self, cards, nodes, causes):
-        self.avoided |= {*cards, *(("node", str(card)) for card in self.allowed if nodes)}
+        self.avoided = Avoided(self.avoided.cards.union(cards), self.avoided.nodes.union(nodes))
         self.causes += [each for each in causes if each not in self.causes]
+
+    def readmit(self, cards, nodes):
+        self.avoided = Avoided(self.avoided.cards.difference(cards), self.avoided.nodes.difference(nodes))
+        self.causes = [each for each in self.causes if ("node", str(each.device)) not in cards]
+
+    def fits_with(self, request, cards, nodes):
+        supposed = copy.copy(self)
+        supposed.readmit(cards, nodes)
+        return supposed.fits_without(request, (), ())
+
+    def claim_all(self, request):
+        pass
+
+    def must_grow_for(self, request):
+        return False
+
+    def room_for(self, request):
+        return len(self.usable())
 
     def card_count(self, request):
         return len(self.usable())

@@ -41,7 +41,9 @@ def test_nothing_is_repeated_while_the_cards_work(failure):
 def test_learners_restart_only_for_a_card_that_fails_again(card_is_bad):
     algorithm = Algorithm()
     algorithm.raises_from_cuda(algorithm.learner, card_is_bad=card_is_bad)
-    assert algorithm.roles.next_action("remote error") == ("restart learners" if card_is_bad else None)
+    assert algorithm.roles.next_action("remote error", has_checkpoint=True) == (
+        "restart learners" if card_is_bad else None
+    )
     assert (algorithm.learner.group in algorithm.cluster.groups) != card_is_bad
 
 
@@ -53,17 +55,28 @@ def test_a_runners_bad_card_explains_only_an_error_that_came_through_ray(failure
     assert [algorithm.roles.must_restart(each) for each in (algorithm.learner, algorithm.runner)] == [False, True]
 
 
+@pytest.mark.parametrize("max_restarts", [None, 1])
+def test_learners_with_no_checkpoint_restart_only_if_the_user_has_set_max_restarts(max_restarts):
+    algorithm = Algorithm(max_restarts=max_restarts)
+    algorithm.raises_from_cuda(algorithm.learner, card_is_bad=True)
+    if max_restarts:
+        assert algorithm.roles.next_action("remote error") == "restart learners"
+    else:
+        with pytest.raises(RayGpuError, match="it has no checkpoint"):
+            algorithm.roles.next_action("remote error")
+
+
 def test_a_fault_that_allows_no_restart_is_raised_by_every_later_call():
     algorithm = Algorithm(max_restarts=0)
     algorithm.raises_from_cuda(algorithm.learner, card_is_bad=True)
     for failure in "remote error", None:
         with pytest.raises(RayGpuError, match=r"(?s)^\[device-fault\].*max_restarts=0"):
-            algorithm.roles.next_action(failure)
+            algorithm.roles.next_action(failure, has_checkpoint=True)
 
 
 def test_learners_that_no_card_is_left_for_raise_the_cause():
-    algorithm = Algorithm()
-    algorithm.cluster.avoid([("node", "2"), ("node", "3")], [], [])
+    algorithm = Algorithm(max_restarts=1)
+    algorithm.cluster.allowed = []
     algorithm.raises_from_cuda(algorithm.learner, card_is_bad=True)
     with pytest.raises(RayGpuError, match=r"(?s)^\[device-fault\].*insufficient-resources"):
         algorithm.roles.next_action("remote error")

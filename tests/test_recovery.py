@@ -19,9 +19,10 @@ USERS_OWN = NextStep()
 class Started:
     """A launch whose workers, a, b and so on, have passed their checks."""
 
-    def __init__(self, world, count=1, unit="unit", card=None):
+    def __init__(self, world, count=1, unit="unit", card=None, can_resume=True):
         self.world, request = world, Request([{"GPU": 1}] * count)
         self.launch = world.session.launch(unit, 1, request, None if card else request)
+        self.launch.work.can_resume = can_resume
         cards = [card] if card else self.launch.group.cards
         self.checks = {
             role: world.check(self.launch, card=each, role=role) for role, each in zip("abcd", cards, strict=False)
@@ -120,39 +121,56 @@ def test_restarts_are_counted_for_each_unit_and_then_left_to_ray():
         (trial := Started(world, unit=unit)).raises()
         verdicts.append(trial.next_step())
     assert [each.restart for each in verdicts] == [True, True, True, False]
-    assert (verdicts[3].error.code, verdicts[3].ray_may_retry) == ("device-fault", True)
+    assert (verdicts[3].error.code, verdicts[3].rejects_finished_work) == ("device-fault", False)
     assert [each.restarts for each in world.record.report.attempts] == [0, 1, 0, 2]
 
 
 @pytest.mark.parametrize(
-    ("saves", "asks", "restarts"), [(True, False, False), (True, True, True), (False, False, True)]
+    ("saves", "asks", "max_restarts", "restarts", "reason"),
+    [
+        (True, True, None, 2, "max_restarts=2"),
+        (False, True, None, 2, "max_restarts=2"),
+        (True, True, 1, 1, "max_restarts=1"),
+        (True, True, 0, 0, "max_restarts=0"),
+        (False, False, None, 0, "could overwrite files"),
+        (False, False, 2, 2, "max_restarts=2"),
+        (True, False, None, 0, "never asks"),
+        (True, False, 2, 0, "never asks"),
+    ],
 )
-def test_a_restart_never_costs_a_checkpoint(saves, asks, restarts):
-    world = World()
-    world.cluster.verdicts[1] = "device-fault"
-    trial = Started(world)
-    trial.launch.work.has_saved = saves
-    if asks:
-        trial.tell("a", AskedForCheckpoint)
-    trial.raises()
-    next_step = trial.next_step()
-    assert (next_step.restart, next_step.ray_may_retry, "get_checkpoint()" in str(next_step.error)) == (
-        restarts,
-        False,
-        not restarts,
-    )
+def test_code_is_run_again_only_with_consent_and_then_the_failure_is_rays(saves, asks, max_restarts, restarts, reason):
+    world, steps = World(range(1, 9), max_restarts=max_restarts), []
+    world.cluster.verdicts = dict.fromkeys(range(9), "device-fault")
+    while not steps or steps[-1].restart:
+        trial = Started(world, can_resume=False)
+        trial.launch.work.has_saved = saves
+        if asks and not steps:  # a later attempt may fail before it asks
+            trial.tell("a", AskedForCheckpoint)
+        trial.raises()
+        steps.append(trial.next_step())
+    assert (len(steps) - 1, reason in steps[-1].error.note, steps[-1].rejects_finished_work) == (restarts, True, False)
+    assert len(warned(world)) == restarts, "a fault that becomes an error draws no warning beside it"
 
 
-def test_with_no_card_left_the_run_ends_and_says_how_to_resume():
+def test_with_no_card_left_to_retest_the_run_ends_and_says_how_to_resume():
     world = World([1])
     world.session.how_to_resume, world.cluster.verdicts[1] = "Restore it.", "device-fault"
-    (trial := Started(world)).raises()
+    (trial := Started(world)).raises(phase="end", computed_wrongly=True)
     trial.next_step()
     error = world.session.error
-    assert ([each.code for each in error.findings], error.note) == (
+    assert ([each.code for each in error.findings], error.note, warned(world)) == (
         ["device-fault", "insufficient-resources"],
         "Restore it.",
+        [],
     )
+
+
+def test_a_fault_that_nobody_asks_about_still_draws_its_warning():
+    world = World()
+    world.cluster.verdicts[1] = "device-fault"
+    Started(world).raises(phase="end", computed_wrongly=True)
+    world.session.close()
+    assert warned(world) == [("device-fault", "a")]
 
 
 @pytest.mark.parametrize("fresh_process_agrees", [True, False])

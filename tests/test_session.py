@@ -59,16 +59,16 @@ def test_the_cpu_is_taken_only_once_every_card_has_failed(bad, falls_back):
     world.cluster.bad = bad
     world.cluster.take = lambda request, take=world.cluster.take: world.cluster.withdraw(request) or take(ONE)
     if falls_back:
-        assert (world.session.with_cpu_fallback(run), texts(world, Warned)) == ("cpu", ["device-fault"])
+        assert (world.session.with_replanning(run), texts(world, Warned)) == ("cpu", ["device-fault"])
     else:
         with pytest.raises(RayGpuError, match="device-fault"):
-            world.session.with_cpu_fallback(run)
+            world.session.with_replanning(run)
 
 
 def test_without_the_fallback_no_cpu_is_taken():
     world = World([1])
     with pytest.raises(RayGpuError):
-        world.session.with_cpu_fallback(lambda: start(world, {1: "device-fault"}))
+        world.session.with_replanning(lambda: start(world, {1: "device-fault"}))
     assert not world.session.on_cpu
 
 
@@ -210,7 +210,7 @@ def test_once_work_has_started_the_cpu_is_not_taken_and_the_error_says_how_to_re
     world.session.how_to_resume = "Restore it."
     world.session.release(world.session.start(launch(world), lambda each: [world.check(each)]))
     with pytest.raises(RayGpuError, match=r"Restore it\.$"):
-        world.session.with_cpu_fallback(lambda: start(world, {1: "device-fault"}))
+        world.session.with_replanning(lambda: start(world, {1: "device-fault"}))
     assert not world.session.on_cpu
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from raygpu._core.capacity import one_card
-from raygpu._core.events import AskedForCheckpoint, Failed, Sample, Usage, Use
+from raygpu._core.events import AskedForCheckpoint, Failed, Said, Sample, Usage, Use
 from raygpu._core.limits import allows
 from raygpu._core.plan import Work
 from raygpu._core.trial_actors import TrialActors
@@ -31,6 +31,7 @@ class Sweep(RuleBasedStateMachine):
         self.actors = TrialActors(self.session)
         self.queue, self.checking, self.running, self.reused = list(range(trials)), [], [], set()
         self.runs, self.faults, self.attempts, self.error = Counter(), Counter(), [0] * trials, None
+        self.have_asked = set()
         for _ in self.queue:
             self.cluster.ask(ONE)
 
@@ -49,7 +50,8 @@ class Sweep(RuleBasedStateMachine):
             self.attempts[new.unit] += 1
             new.group = self.cluster.take(ONE)
             assert [card for card in range(4) if allows(new.plan.limits, ["host"], Card(card))] == self.cluster.allowed
-            assert new.group.cards[0] not in self.cluster.verdicts
+            had_outage = any("are retested" in each.text for each in self.world.events if isinstance(each, Said))
+            assert had_outage or new.group.cards[0] not in self.cluster.verdicts
 
     @precondition(lambda self: self.checking and not self.error)
     @rule(code=st.none() | FAULTS, fate=st.sampled_from(["answers", "answers", "is lost", "dies", "hangs"]))
@@ -98,6 +100,7 @@ class Sweep(RuleBasedStateMachine):
         if card_is_bad:
             self.cluster.verdicts[current.group.cards[0]] = "device-fault"
         current.work.has_saved = saves
+        self.have_asked.update([current.unit] * asks)
         events = [AskedForCheckpoint(attempt)] * asks
         events += [Failed(attempt, "run", "CUDA error", suspects_card=True)] * (ending == "raises from CUDA")
         if ending == "stalls":
@@ -122,7 +125,7 @@ class Sweep(RuleBasedStateMachine):
         self.error = self.session.error
         is_our_fault = card_is_bad or ending in ("stalls", "is rechecked")
         assert bool(verdict.restart or verdict.error) == is_our_fault, "whose fault it was"
-        assert not (verdict.restart and saves and not asks), "a restart never costs a checkpoint"
+        assert not verdict.restart or current.unit in self.have_asked, "code is run again only with consent"
         if ending == "finishes" and reuses and self.queue and self.actors.may_reuse(current, self.queue[0]):
             current.unit, current.work = self.queue.pop(0), Work()
             self.cluster.withdraw(ONE)

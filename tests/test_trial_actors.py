@@ -46,7 +46,7 @@ def test_a_death_in_the_check_costs_the_trial_only_a_fresh_actor(stage):
 @pytest.mark.parametrize("stage", ["starting", "running"])
 @pytest.mark.parametrize("card_is_bad", [False, True])
 def test_a_death_after_the_check_keeps_the_card_until_it_has_been_tried(stage, card_is_bad):
-    sweep = Sweep()
+    sweep = Sweep(max_restarts=1)
     sweep.cluster.verdicts = {1: "device-fault"} if card_is_bad else {}
     if stage == "running":
         launch = sweep.running()

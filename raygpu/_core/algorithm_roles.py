@@ -28,11 +28,13 @@ class AlgorithmRoles:
         self.started.append(launch := self._session.start(launch, start))
         return launch
 
-    def must_restart(self, launch: Launch) -> bool:
+    def must_restart(self, launch: Launch, *, has_checkpoint: bool = False) -> bool:
         """If so, the launch has been released. Raises the fault that allows no restart."""
         session = self._session
         if not (session.recovery.has_cause(launch) or session.recovery.has_failure(launch)):
             return False
+        # An env runner only needs the current weights. Learners lose their state unless there is a checkpoint.
+        launch.work.can_resume = has_checkpoint or launch.unit != "learner"
         step = session.await_next_step(launch)
         if step.error or session.error:
             self._error, session.error = step.error or session.error, None
@@ -43,7 +45,7 @@ class AlgorithmRoles:
             session.release(launch)
         return step.restart
 
-    def next_action(self, failure: Failure) -> Action:
+    def next_action(self, failure: Failure, *, has_checkpoint: bool = False) -> Action:
         """Before an iteration, and after one that has failed."""
         if self._error:  # what was ended is gone for good
             raise self._error
@@ -52,7 +54,7 @@ class AlgorithmRoles:
             session.read()
         if learners and failure == "death":
             session.recovery.died(learners)
-        if learners and self.must_restart(learners):
+        if learners and self.must_restart(learners, has_checkpoint=has_checkpoint):
             return "restart learners"
         if failure not in ("death", "remote error"):  # an env runner's, where RLlib does not restart those itself
             return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from raygpu._core.events import Check, fault_at
@@ -12,6 +12,10 @@ from raygpu.errors import Finding
 COMPUTES_WRONGLY = "it computes wrongly"
 
 _SLACK_S = 5.0  # for a worker's own watchdog to end it
+
+
+def computes_wrongly(findings: Iterable[Finding]) -> bool:
+    return any(COMPUTES_WRONGLY in each.found for each in findings)
 
 
 def hung(timeout_s: float) -> Finding:

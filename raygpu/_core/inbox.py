@@ -26,12 +26,14 @@ from raygpu._core.events import (
 from raygpu._core.packing.slots import Grant
 from raygpu._core.plan import Launch
 from raygpu._core.ports import Clock, Cluster
+from raygpu._core.readmission import Readmission
 from raygpu._core.recovery import Recovery
+from raygpu._core.restarts import Cause
 from raygpu._core.running import Running, Worker
 from raygpu._core.sweep import Sweep
 from raygpu._core.tasks.calls import CallEvent
 from raygpu._core.tasks.dispatcher import Dispatcher
-from raygpu.errors import Finding, RayGpuError, error_for
+from raygpu.errors import RayGpuError, error_for
 from raygpu.spec import GpuSpec
 
 
@@ -41,6 +43,7 @@ class Inbox:
         spec: GpuSpec,
         cluster: Cluster,
         mailbox: Mailbox,
+        readmission: Readmission,
         emit: Emit,
         clock: Clock,
         defer: Callable[[RayGpuError], None],
@@ -49,12 +52,12 @@ class Inbox:
         self._cluster, self._mailbox, self._emit, self._clock, self._defer = cluster, mailbox, emit, clock, defer
         self.checks = Checks(spec.check_timeout_s, clock.time)
         self.running = Running(spec.if_unused, emit, clock.time)
-        self.recovery = Recovery(spec, cluster, self.running, emit, clock.time)
+        self.recovery = Recovery(spec, cluster, self.running, readmission, emit, clock.time)
         self.launches: dict[str, Launch] = {}
         """By key. An event for any other comes too late."""
         self.sweep: Sweep | None = None
         self.calls: Dispatcher | None = None
-        self.grants: dict[Launch, tuple[Finding, Grant]] = {}
+        self.grants: dict[Launch, tuple[Cause, Grant]] = {}
         """For trials that have run out of memory, and could have more. That counts only if they fail of it."""
         self.losses = mailbox.losses
         self._inner_trainers: dict[str, Request] = {}
@@ -66,10 +69,10 @@ class Inbox:
         self.grants.pop(launch, None)
         if self.sweep:
             self.sweep.remove(launch)
-        self.recovery.take_cause(launch)
         self.checks.take(key, ended=True)
         self.launches.pop(key, None)
         self._may_deadlock |= self._inner_trainers.pop(key, None) is not None
+        self.recovery.drop_cause(launch)
 
     def post(self, event: WorkerEvent) -> None:
         """For a worker in the session's own process, from any of its threads."""
@@ -122,8 +125,10 @@ class Inbox:
         if self.sweep and worker and event.shortfall and event.finding:
             is_last = self.recovery.restarts.left(self.sweep.unit_in(launch)) <= 1
             if grant := self.sweep.more_room(launch, worker.check.node_id, event.shortfall, is_last=is_last):
-                self.grants[launch] = worker.about(event.finding, event.phase), grant
-                self.running.note(worker, self.grants[launch][0])
+                finding = worker.about(event.finding, event.phase)
+                is_from_packing = self.sweep.was_starved_by_packing(launch, worker.check.node_id, event.shortfall)
+                self.grants[launch] = Cause([finding], is_from_packing=is_from_packing), grant
+                self.running.note(worker, finding)
                 return
         self.recovery.failed(launch, worker, event)
 
@@ -145,7 +150,7 @@ class Inbox:
         elif isinstance(event, Signs):
             self.recovery.saw_signs(worker, event)
         elif isinstance(event, AskedForCheckpoint):
-            worker.launch.work.can_resume = True
+            self.recovery.restarts.resumable.add(worker.launch.unit)
         elif isinstance(event, Usage):
             if event.outcome == "finished" and not self.recovery.is_pending(worker.launch):
                 self.recovery.restarts.finished_on(worker.cards)

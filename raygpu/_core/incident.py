@@ -45,6 +45,11 @@ class Incident:
     def phase(self) -> Phase:
         return "end" if self.failures and all(each.phase == "end" for each in self.failures.values()) else "run"
 
+    @property
+    def taints_results(self) -> bool:
+        """Whether the work came to its end on a card that computes wrongly."""
+        return any(each.computed_wrongly for each in self.failures.values())
+
     def bad_cards(self, faults: Sequence[tuple[str, Fault]]) -> dict[CardKey, Finding]:
         """The cards that the kernel has condemned."""
         bad: dict[CardKey, Finding] = {}

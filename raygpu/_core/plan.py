@@ -75,7 +75,7 @@ class Work:
     has_saved: bool = False
     """Whether it has saved a checkpoint since it started."""
     can_resume: bool = False
-    """Whether it has asked for a checkpoint, or is of a kind that Ray restores."""
+    """Whether it is a class or algorithm that is restored from a checkpoint. A function has to ask for its own."""
     is_done: bool = False
     """It has met its stop criteria, so being stopped counts as finishing."""
     drew_stall_warning: bool = False

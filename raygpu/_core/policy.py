@@ -26,6 +26,14 @@ _FIRST_DELAY_S, _LONGEST_DELAY_S = 0.5, 30.0
 
 
 @dataclass(frozen=True)
+class Avoided:
+    """The cards and nodes that a run stays off after their failures."""
+
+    cards: frozenset[CardKey] = frozenset()
+    nodes: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
 class Blame:
     finding: Finding
     node: str
@@ -43,6 +51,10 @@ class Decision:
     cards: frozenset[CardKey] = frozenset()
     nodes: frozenset[str] = frozenset()
     """`cards` and `nodes` are to be avoided from now on."""
+    causes: tuple[Finding, ...] = ()
+    """Why they are."""
+    is_last_resort: bool = False
+    """A card has failed often enough to be avoided, but the run cannot do without it."""
 
 
 @dataclass(frozen=True)
@@ -70,14 +82,16 @@ class Policy:
         self._comebacks: Counter[CardKey] = Counter()
         self._failures: dict[Hashable, list[_Failure]] = {}
         self._tries: Counter[Hashable] = Counter()
-        self.causes: list[Finding] = []
-        """Why cards and nodes are being avoided."""
         self.isolate = False
         """Whether the next checks should try each card by itself."""
 
     @property
     def any_worked(self) -> bool:
         return bool(self._passes)
+
+    @property
+    def cards_that_worked(self) -> set[CardKey]:
+        return set(self._passes)
 
     def retries(self, unit: Hashable) -> int:
         return self._tries[unit]
@@ -103,9 +117,13 @@ class Policy:
             self._comebacks[card] += self._streaks.pop(card, 0)
 
     def started(self, unit: Hashable) -> None:
-        self._failures.pop(unit, None)
+        self.refund(unit)
         self._tries.pop(unit, None)
         self.isolate = False
+
+    def refund(self, unit: Hashable) -> None:
+        """Give a unit all its retries back."""
+        self._failures.pop(unit, None)
 
     def failed(self, unit: Hashable, blames: Sequence[Blame], fits_without: FitsWithout) -> Decision:
         self._tries[unit] += 1
@@ -121,7 +139,7 @@ class Policy:
         if mute and fits_without(cards, nodes | mute):
             nodes |= mute
         transient = [b for b in blames if b.node not in nodes and not (b.finding.scope is Scope.CARD and b.sure)]
-        spent = False
+        spent = last_resort = False
         if transient:
             suspects = [blame for blame in transient if blame.finding.code != "forbidden-device"]
             self._strike(suspects)
@@ -139,12 +157,12 @@ class Policy:
             if not (self._exhaustive and not self.any_worked and blamed):
                 return Decision(False, cards=blamed, nodes=nodes)
             cards |= blamed
-        self.causes += [blame.finding for blame in blames if blame.node in nodes or cards.intersection(blame.cards)]
+        causes = tuple(blame.finding for blame in blames if blame.node in nodes or cards.intersection(blame.cards))
         if (cards or nodes) and not fits_without(cards, nodes):
-            return Decision(False, cards=blamed, nodes=nodes)
+            return Decision(False, cards=blamed, nodes=nodes, causes=causes)
         streak = max((self._streaks[card] for card in blamed - cards), default=0)
         delay_s = min(_FIRST_DELAY_S * 2 ** min(streak - 1, 10), _LONGEST_DELAY_S) if streak else 0
-        return Decision(True, delay_s, frozenset(cards), nodes)
+        return Decision(True, delay_s, frozenset(cards), nodes, causes, last_resort)
 
     def _strike(self, suspects: Sequence[Blame]) -> None:
         """Workers that share a card meet one fault together, and that is one strike."""

@@ -12,7 +12,7 @@ from raygpu._core.capacity import Node, Request
 from raygpu._core.events import Check, Fault, NodeReading
 from raygpu._core.limits import Limit
 from raygpu._core.plan import CheckSettings, Plan
-from raygpu._core.policy import CardKey
+from raygpu._core.policy import Avoided, CardKey
 from raygpu._devices.nvml import Card
 from raygpu.errors import Finding
 
@@ -107,6 +107,9 @@ class Cluster(Protocol):
         """Why cards and nodes are being avoided."""
 
     @property
+    def avoided(self) -> Avoided: ...
+
+    @property
     def driver(self) -> tuple[str, int]:
         """The node id and pid of this process."""
 
@@ -163,6 +166,12 @@ class Cluster(Protocol):
     def fits_without(self, request: Request, cards: Collection[CardKey], nodes: Collection[str]) -> bool: ...
 
     def avoid(self, cards: Collection[CardKey], nodes: Collection[str], causes: Collection[Finding]) -> None: ...
+
+    def fits_with(self, request: Request, cards: Collection[CardKey], nodes: Collection[str]) -> bool:
+        """Whether the request would fit if these were readmitted."""
+
+    def readmit(self, cards: Collection[CardKey], nodes: Collection[str]) -> None:
+        """Stop avoiding these."""
 
     def card_fails(self, group: Group, plan: Plan) -> bool:
         """Check a group's one card, and avoid it if it fails."""

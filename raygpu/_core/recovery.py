@@ -8,12 +8,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from raygpu._core import stalls
-from raygpu._core.checks import COMPUTES_WRONGLY
+from raygpu._core.checks import computes_wrongly
 from raygpu._core.events import Emit, Failed, Said, Signs, Warned
 from raygpu._core.incident import Incident, warning_of
 from raygpu._core.plan import CheckSettings, Launch
 from raygpu._core.policy import CardKey
 from raygpu._core.ports import Cluster
+from raygpu._core.readmission import Readmission
 from raygpu._core.restarts import Cause, Restarts
 from raygpu._core.running import Running, Worker
 from raygpu._devices.health import SLOWDOWN
@@ -28,7 +29,16 @@ _AWAY_S = 30.0  # a session that has not looked for this long may have been susp
 
 
 class Recovery:
-    def __init__(self, spec: GpuSpec, cluster: Cluster, running: Running, emit: Emit, now: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        spec: GpuSpec,
+        cluster: Cluster,
+        running: Running,
+        readmission: Readmission,
+        emit: Emit,
+        now: Callable[[], float],
+    ) -> None:
+        self._readmission = readmission
         self._spec, self._cluster, self._running, self._emit, self._now = spec, cluster, running, emit, now
         self.restarts = Restarts(spec.max_restarts)
         self.slowest_check_s = 0.0
@@ -176,7 +186,8 @@ class Recovery:
 
     def _on_bad_cards(self, incident: Incident, bad: Mapping[CardKey, Finding]) -> Blamed:
         """Other trials that share such a card cannot be trusted either."""
-        self._cluster.avoid(bad, (), bad.values())
+        for card, finding in bad.items():
+            self._avoid(incident, [card], [finding])
         return {
             worker: [replace(bad[card], worker=worker.name) for card in sorted(cards)]
             for worker in (*incident.workers, *self._running.all())
@@ -187,23 +198,30 @@ class Recovery:
         blamed = {worker: [finding] for worker, finding in incident.faults_despite_retest() if incident.retest}
         for worker, findings in blamed.items():
             if cards := self.restarts.strike(worker.cards if len(worker.cards) == 1 else ()):
-                self._cluster.avoid(cards, (), findings)
+                self._avoid(incident, cards, findings)
         return blamed
 
+    def _avoid(self, incident: Incident, cards: Collection[CardKey], findings: Sequence[Finding]) -> None:
+        self._cluster.avoid(cards, (), findings)
+        self._readmission.condemn(cards, computed_wrongly=incident.taints_results or computes_wrongly(findings))
+
     def _interrupt(self, incident: Incident, blamed: Blamed) -> None:
-        taints = any(each.computed_wrongly for each in incident.failures.values())
         for launch in dict.fromkeys(worker.launch for worker in blamed):
-            own = [finding for worker in blamed if worker.launch is launch for finding in blamed[worker]]
-            if self._running.of(launch):  # or else it has been released, and nobody will ask
-                self._causes.setdefault(launch, Cause(own, taints and launch is incident.launch))
+            own = [(worker, finding) for worker in blamed if worker.launch is launch for finding in blamed[worker]]
+            new = tuple(finding for worker, finding in own if self._running.note(worker, finding))
+            is_wrong = incident.taints_results or computes_wrongly(new)
+            warning = Warned(new, "Its results and checkpoints may be wrong." if is_wrong else "") if new else None
+            cause = Cause([finding for _, finding in own], incident.taints_results and launch is incident.launch)
+            # Nobody asks for the cause of a launch that has been released, or of a plain task.
+            if self._running.of(launch) and launch not in self._causes:
+                self._causes[launch] = cause if launch.is_call else replace(cause, warning=warning)
+                warning = warning if launch.is_call else None
             # One that has told of its end is left for Ray to stop, which lets it clean up.
             workers = [each for each in self._running.of(launch) if not each.has_told_end]
             if workers and not launch.is_never_ended and not (launch is incident.launch and incident.has_ended_workers):
                 self._end(workers)
-        new = [finding for worker in blamed for finding in blamed[worker] if self._running.note(worker, finding)]
-        if new:
-            is_wrong = taints or any(COMPUTES_WRONGLY in each.found for each in new)
-            self._emit(Warned(tuple(new), "Its results and checkpoints may be wrong." if is_wrong else ""))
+            if warning:
+                self._emit(warning)
 
     def _explain(self, worker: Worker, finding: Finding, topic: str = "") -> None:
         """In a sweep, each trial has it in the report, and only the first draws the warning."""
@@ -229,7 +247,13 @@ class Recovery:
         return launch in self._causes
 
     def take_cause(self, launch: Launch) -> Cause | None:
+        """The caller tells the user of it, by its warning or by an error."""
         return self._causes.pop(launch, None)
+
+    def drop_cause(self, launch: Launch) -> None:
+        """For a launch that ends without anybody having asked why."""
+        if (cause := self.take_cause(launch)) and cause.warning:
+            self._emit(cause.warning)
 
     @property
     def doubts_a_result(self) -> bool:

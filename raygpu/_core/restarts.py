@@ -1,4 +1,8 @@
-"""The policy for faults in mid-run: is the work restarted, and if not, why not? It is pure."""
+"""The policy for faults in mid-run: may raygpu run the user's code again, and if not, why not? It is pure.
+
+Code that starts from the beginning can overwrite its own files, so raygpu needs the user's consent to run it again.
+Where raygpu does not restart the work, the failure goes to Ray, and `max_failures` applies.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +10,20 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
+from raygpu._core.events import Warned
 from raygpu._core.plan import Work
 from raygpu._core.policy import CardKey
 from raygpu.errors import Finding, RayGpuError, error_for
 
+DEFAULT_MAX_RESTARTS = 2
 _STRIKES = 2
-_CANNOT_RESUME = (
-    "It was not restarted: the code saves checkpoints and never asks for one, so it would begin again and could push "
-    "them out. They are kept. To resume, load get_checkpoint() from ray.train or ray.tune at the start of the function."
+_NEVER_ASKS = (
+    "raygpu did not restart it, because the code saves checkpoints and never asks for one. They are kept, and Ray "
+    "handles the failure. To have it restarted, load get_checkpoint() from ray.train or ray.tune at its start."
+)
+_NO_CHECKPOINT = (
+    "raygpu did not restart it, because it has no checkpoint in Ray and could overwrite files of its own. Ray "
+    "handles the failure. To have it restarted, save and load a checkpoint, or set max_restarts."
 )
 _TAINTED = (
     "It was not restarted, as nobody knows since when the card has computed wrongly. "
@@ -27,8 +37,9 @@ class NextStep:
 
     restart: bool = False
     error: RayGpuError | None = None
-    ray_may_retry: bool = False
-    """Whether the user's max_failures applies to the error."""
+    rejects_finished_work: bool = False
+    """The work came to its end, with checkpoints that may be wrong. Plain Ray would see no failure to retry, and a
+    retry would only load the last of those checkpoints and pass for a success."""
 
 
 @dataclass(frozen=True)
@@ -38,26 +49,37 @@ class Cause:
     findings: Sequence[Finding]
     taints_results: bool = False
     """The work came to its end on a card that computes wrongly."""
+    is_from_packing: bool = False
+    """raygpu's packing left the trial too little memory. Choosing "auto" is consent to run such a trial again."""
+    warning: Warned | None = None
+    """It is issued unless the findings become an error, so that the user reads them only once."""
 
 
 class Restarts:
-    def __init__(self, max_restarts: int) -> None:
-        self._most = max_restarts
+    def __init__(self, max_restarts: int | None) -> None:
+        """`max_restarts` is None unless the user has set it."""
+        self._has_consent = max_restarts is not None
+        self.limit = DEFAULT_MAX_RESTARTS if max_restarts is None else max_restarts
         self.counts: Counter[Hashable] = Counter()
         """By unit."""
+        self.resumable: set[Hashable] = set()
+        """The units that have asked for their checkpoint. A later attempt may fail before it gets that far."""
         self._strikes: Counter[CardKey] = Counter()
 
     def left(self, unit: Hashable) -> int:
-        return self._most - self.counts[unit]
+        return self.limit - self.counts[unit]
 
     def decide(self, unit: Hashable, work: Work, cause: Cause, how_to_resume: str) -> NextStep:
         if work.has_saved and cause.taints_results:
-            return NextStep(error=error_for(cause.findings, _TAINTED))
-        if work.has_saved and not work.can_resume:
-            return NextStep(error=error_for(cause.findings, _CANNOT_RESUME))
+            return NextStep(error=error_for(cause.findings, _TAINTED), rejects_finished_work=True)
+        if not (work.can_resume or unit in self.resumable or cause.is_from_packing):
+            if work.has_saved:
+                return NextStep(error=error_for(cause.findings, _NEVER_ASKS))
+            if not self._has_consent:
+                return NextStep(error=error_for(cause.findings, _NO_CHECKPOINT))
         if self.left(unit) <= 0:
-            note = f"max_restarts={self._most} allows no further restart. {how_to_resume}"
-            return NextStep(error=error_for(cause.findings, note), ray_may_retry=True)
+            note = f"max_restarts={self.limit} allows no further restart. {how_to_resume}"
+            return NextStep(error=error_for(cause.findings, note))
         self.counts[unit] += 1
         return NextStep(restart=True)
 

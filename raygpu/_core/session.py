@@ -13,12 +13,14 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from raygpu._core.capacity import Request, one_card
+from raygpu._core.checks import computes_wrongly
 from raygpu._core.events import FROM_SESSION, Check, Emit, Judged, Mailbox, Said, Warned
 from raygpu._core.inbox import Inbox
 from raygpu._core.plan import MEASURED_SHARE, STALL_WARNING_S, CheckSettings, Launch, Library, Plan
-from raygpu._core.policy import Decision, Policy, exonerated
+from raygpu._core.policy import CardKey, Decision, Policy, exonerated
 from raygpu._core.ports import Clock, Cluster
-from raygpu._core.restarts import Cause, NextStep
+from raygpu._core.readmission import RETEST_PAUSE_S, Readmission
+from raygpu._core.restarts import NextStep
 from raygpu._core.sweep import Sweep
 from raygpu._core.tasks.calls import TaskMailbox
 from raygpu._core.tasks.dispatcher import Dispatcher
@@ -42,8 +44,10 @@ class Session:
         self.spec, self.cluster, self._mailbox, self._emit = spec, cluster, mailbox, emit
         self.clock = clock or Clock()
         self._policy = Policy(spec.max_retries, exhaustive=spec.fallback == "cpu")
-        self.waiting = Waiting(spec.wait_timeout_s, cluster, emit, self.clock)
-        self._inbox = inbox = Inbox(spec, cluster, mailbox, emit, self.clock, self.defer)
+        self._readmission = Readmission(spec, cluster, self._policy, emit, self.clock)
+        self.admit = self._readmission.admit
+        self.waiting = Waiting(spec.wait_timeout_s, cluster, self._readmission, emit, self.clock)
+        self._inbox = inbox = Inbox(spec, cluster, mailbox, self._readmission, emit, self.clock, self.defer)
         self._checks, self.running, self.recovery = inbox.checks, inbox.running, inbox.recovery
         self.read, self.accept, self.post = inbox.read, inbox.accept, inbox.post
         self.on_cpu = False
@@ -52,9 +56,13 @@ class Session:
         """What is about to end the run, and was found where it could not be raised."""
         self.how_to_resume = _NOT_STARTED
         """An error's last line, once a worker has started."""
+        self.how_to_shrink = ""
+        """What to add to an error when failures have left some GPUs, but too few."""
         self.library: Library = "torch"
         """What the workers are checked with, unless the spec says."""
         self._has_started = False
+        self._filled: tuple[Request, int] | None = None
+        """For num_workers="all": one worker's request, and how many of them were counted."""
 
     # What a unit gets.
 
@@ -88,7 +96,8 @@ class Session:
             return 1
         self._await_a_card(one)
         self.cluster.claim_all(one)
-        return max(self.cluster.room_for(one), 1)
+        self._filled = one, max(self.cluster.room_for(one), 1)
+        return self._filled[1]
 
     def _await_a_card(self, request: Request) -> None:
         """Shares and counts are worked out from the cards, so a cluster that has none has to grow first."""
@@ -109,14 +118,20 @@ class Session:
     def say(self, text: str) -> None:
         self._emit(Said(text))
 
-    # Errors, and the CPU fallback.
+    def warn(self, error: RayGpuError) -> None:
+        """For an error after which the run goes on."""
+        self._emit(Warned(error.findings, error.note))
 
-    def with_cpu_fallback(self, run: Callable[[], _T]) -> _T:
-        """Call `run`, and once more if its error makes the session fall back to the CPU."""
-        with self.deferring():
-            return run()
-        self.raise_or_fall_back()
-        return run()
+    # Errors, and those that call for a new plan.
+
+    def with_replanning(self, run: Callable[[], _T]) -> _T:
+        """Call `run`, and again each time that its error calls for a new plan."""
+        while True:
+            with self.deferring():
+                return run()
+            self.raise_or_replan()
+            for launch in list(self._inbox.launches.values()):
+                self.release(launch)
 
     @contextlib.contextmanager
     def deferring(self) -> Iterator[None]:
@@ -135,14 +150,34 @@ class Session:
         if error:
             raise error
 
-    def raise_or_fall_back(self) -> bool:
-        """Raise the error that was kept, unless it calls for the CPU. Then every unit has to be planned again."""
+    def raise_or_replan(self) -> bool:
+        """Raise the error that was kept, unless it calls for fewer workers or the CPU.
+
+        Returns whether it does. Every unit then has to be planned again.
+        """
+        if self.error and self._has_fewer_to_fill(self.error):
+            findings, self.error = self.error.findings, None
+            self._emit(Warned(findings, 'num_workers="all" now counts only the GPUs that are left.'))
+            return True
         if self.error and self.error.no_usable_gpu and self.spec.fallback == "cpu" and not self.on_cpu:
             self.on_cpu, findings, self.error = True, self.error.findings, None
             self._emit(Warned(findings, 'The run goes on with the CPU, as fallback="cpu" allows.'))
             return True
         self.raise_error()
         return False
+
+    def _has_fewer_to_fill(self, error: RayGpuError) -> bool:
+        """The error may come from Train's controller, whose session has its own copy of the cluster."""
+        if not (self._filled and error._failed_at_start):
+            return False
+        one, counted = self._filled
+        self.cluster.avoid(error._failed_at_start.cards, error._failed_at_start.nodes, error.findings)
+        return 0 < self.cluster.room_for(one) < counted
+
+    def _note(self, note: str, request: Request) -> str:
+        """An error's last line, with the advice for a run that has too few GPUs left."""
+        is_short = self.how_to_shrink and self.cluster.card_count(request)
+        return f"{note} {self.how_to_shrink}" if is_short and not self.cluster.fits_without(request, (), ()) else note
 
     # Starting workers.
 
@@ -245,22 +280,50 @@ class Session:
         for check in checks:
             self._emit(Judged(check, launch.label(check.role), retries, not findings, restarts, launch.is_call))
             self.running.saw_cards(check.node_id, check.node, [each.card for each in check.devices])
+        if findings:
+            self._readmission.end_rests_if_needed(launch.request, _blamed(checks, lambda finding: True))
         decision = self._policy.judge(launch.unit, checks, functools.partial(self.cluster.fits_without, launch.request))
         if decision is None:
             self._has_started = True
+            self._readmission.started(launch.request)
             return True
         launch.faults = findings
-        self.cluster.avoid(decision.cards, decision.nodes, self._policy.causes)
+        self.cluster.avoid(decision.cards, decision.nodes, decision.causes)
+        self._readmission.condemn(decision.cards, computed_wrongly=computes_wrongly(findings))
         if any(check.in_driver for check in checks):
             raise error_for(findings, f"{_NOT_STARTED} Restart Python to try again.")
-        if not decision.retry:
-            nothing_works = not self._policy.any_worked and self._spare_cards_fail(launch.request, findings)
-            note = self.how_to_resume if self._has_started else _NOT_STARTED
-            raise error_for(list(dict.fromkeys(findings + self.cluster.causes)), note, no_usable_gpu=nothing_works)
-        self.say(_retry_text(findings, decision, is_retried=not is_mid_run))
-        launch.pause_s = decision.delay_s
-        self.waiting.pause(decision.delay_s)
+        self._plan_retry(launch, checks, decision, is_mid_run=is_mid_run)
+        self.waiting.pause(launch.pause_s)
         return False
+
+    def _plan_retry(self, launch: Launch, checks: Sequence[Check], decision: Decision, *, is_mid_run: bool) -> None:
+        """Set the pause before the next attempt, or raise the error that ends the run."""
+        readmission, request = self._readmission, launch.request
+        was_in_outage, may_retest = readmission.is_in_outage(request), self.spec.max_retries and not launch.is_call
+        is_short = not decision.retry or decision.is_last_resort
+        is_retested = may_retest and is_short and readmission.retests_for(request, launch.faults)
+        if is_retested or not decision.retry:
+            self._policy.refund(launch.unit)  # for the retests, or for a new plan
+        if not (is_retested or decision.retry) or readmission.is_overdue(request):
+            raise self._final_error(launch)
+        if is_retested or was_in_outage:
+            launch.pause_s = RETEST_PAUSE_S
+            if not was_in_outage:  # a line for each retest would be noise
+                self.say(_retry_text(launch.faults, Decision(retry=True), is_retried=False, is_moved=False))
+            return
+        hung = _blamed(checks, lambda finding: finding.code == "check-timeout")
+        is_moved = not launch.is_call and readmission.rest(hung, request)
+        self.say(_retry_text(launch.faults, decision, is_retried=not is_mid_run, is_moved=is_moved))
+        launch.pause_s = 0 if is_moved else decision.delay_s
+
+    def _final_error(self, launch: Launch) -> RayGpuError:
+        nothing_works = not self._policy.any_worked and self._spare_cards_fail(launch.request, launch.faults)
+        note = self._note(self.how_to_resume if self._has_started else _NOT_STARTED, launch.request)
+        findings = list(dict.fromkeys([*launch.faults, *self.cluster.causes]))
+        error = error_for(findings, note, no_usable_gpu=nothing_works)
+        if not self._has_started and all(each.scope not in (Scope.REQUEST, Scope.PLACEMENT) for each in findings):
+            error._failed_at_start = self.cluster.avoided
+        return error
 
     def _spare_cards_fail(self, request: Request, findings: Sequence[Finding]) -> bool:
         """Cards may be left that are too few for the request, and untried. Only `fallback` needs to know of them."""
@@ -291,14 +354,15 @@ class Session:
         first = cause.findings[0]
         step = self.recovery.restarts.decide(launch.unit, launch.work, cause, self.how_to_resume)
         if step.error:
-            self.say(f"[{first.code}] {first.place}: {step.error.note}")
-            return step
+            return replace(step, error=error_for(step.error.findings, self._note(step.error.note, launch.request)))
         try:
-            self.cluster.admit(launch.request, 1)
+            self.admit(launch.request)
         except RayGpuError as error:  # the work stays due, so that a restored run takes it up
             others = [each for each in error.findings if replace(each, worker=first.worker) not in cause.findings]
-            self.defer(error_for([*cause.findings, *others], self.how_to_resume))
+            self.defer(error_for([*cause.findings, *others], self._note(self.how_to_resume, launch.request)))
         else:
+            if cause.warning:
+                self._emit(cause.warning)
             self._say_restart(launch, first, "restarting")
         return step
 
@@ -306,8 +370,8 @@ class Session:
         """A trial that is not restarted keeps its own error."""
         if not (self._inbox.sweep and launch in self._inbox.grants):
             return NextStep()
-        finding, grant = self._inbox.grants.pop(launch)
-        step = self.recovery.restarts.decide(launch.unit, launch.work, Cause([finding]), "")
+        cause, grant = self._inbox.grants.pop(launch)
+        finding, step = cause.findings[0], self.recovery.restarts.decide(launch.unit, launch.work, cause, "")
         if step.error:
             self.say(f"[{finding.code}] {finding.place}: {step.error.note.strip()}")
             self.running.once(finding.code, Warned((finding,)))
@@ -317,7 +381,7 @@ class Session:
         return step
 
     def _say_restart(self, launch: Launch, finding: Finding, text: str) -> None:
-        count = f"{self.recovery.restarts.counts[launch.unit]} of {self.spec.max_restarts}"
+        count = f"{self.recovery.restarts.counts[launch.unit]} of {self.recovery.restarts.limit}"
         self.say(f"[{finding.code}] {finding.place}: {text} ({count}), from the latest checkpoint if there is one.")
 
     def await_cause(self, launch: Launch) -> None:
@@ -355,6 +419,8 @@ class Session:
             while self.recovery.doubts_a_result:
                 self.clock.sleep(_POLL_S)
                 self.read()
+            for launch in self._inbox.launches.values():
+                self.recovery.drop_cause(launch)
         finally:
             self.cluster.placer.close(keep_lent=keep_groups)
 
@@ -366,9 +432,15 @@ def _named(check: Check, worker: str) -> Check:
     )
 
 
-def _retry_text(findings: Sequence[Finding], decision: Decision, *, is_retried: bool) -> str:
+def _blamed(checks: Sequence[Check], counts: Callable[[Finding], bool]) -> set[CardKey]:
+    faults = ((check.node_id, fault) for check in checks for fault in check.faults if counts(fault.finding))
+    return {(node_id, ray_id) for node_id, fault in faults for ray_id in fault.ray_ids}
+
+
+def _retry_text(findings: Sequence[Finding], decision: Decision, *, is_retried: bool, is_moved: bool) -> str:
     first, where = findings[0], listed([finding.place for finding in findings], 3)
     avoided = "node" if decision.nodes else "card" if decision.cards else ""
-    steps = ["retrying in a fresh process"] * is_retried + [f"avoiding the {avoided} from now on"] * bool(avoided)
+    retry = "retrying on another card" if is_moved else "retrying in a fresh process"
+    steps = [retry] * is_retried + [f"avoiding the {avoided} from now on"] * bool(avoided)
     sentences = [f"[{first.code}] {where}: {first.found.rstrip('.')}", ", and ".join(steps).capitalize()]
     return " ".join(f"{each}." for each in sentences if each)

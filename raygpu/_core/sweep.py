@@ -226,6 +226,12 @@ class Sweep:
         offer, slot = self._offer(launch.request), trial.slot if trial and is_packed else None
         return self._budget.grant(self.unit_in(launch), state, lack, offer, slot, is_last=is_last)
 
+    def was_starved_by_packing(self, launch: Launch, node_id: str, lack: Shortfall) -> bool:
+        """False for a trial that had the card to itself but for another program's process."""
+        state = self._occupancy.cards[node_id, lack.device.ray_id]
+        is_crowded = lack.was_capped or self._occupancy.own_on(state.key) > 1 or not state.has_stranger
+        return self._is_auto and self.has_card(launch) and is_crowded
+
     def grant(self, launch: Launch, grant: Grant) -> None:
         self._budget.grants[launch.unit] = grant
         self._restarting.update([] if self.has_card(launch) else [launch.unit])

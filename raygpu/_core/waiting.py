@@ -8,6 +8,7 @@ from collections.abc import Callable
 from raygpu._core.capacity import Request
 from raygpu._core.events import Emit, Said
 from raygpu._core.ports import Clock, Cluster, Group
+from raygpu._core.readmission import Readmission
 from raygpu.errors import fault
 
 BUSY_FIX = "see what holds them (`ray status`, `nvidia-smi`), ask for less, or raise wait_timeout_s."
@@ -51,8 +52,11 @@ def await_idle(timeout_s: float | None, emit: Callable[[Said], None], why_not: C
 
 
 class Waiting:
-    def __init__(self, timeout_s: float | None, cluster: Cluster, emit: Emit, clock: Clock) -> None:
+    def __init__(
+        self, timeout_s: float | None, cluster: Cluster, readmission: Readmission, emit: Emit, clock: Clock
+    ) -> None:
         self._cluster, self._clock, self._patience = cluster, clock, Patience(timeout_s, emit, clock)
+        self._readmission = readmission
         self._asked: Request | None = None
         self._not_before = 0.0
 
@@ -101,9 +105,10 @@ class Waiting:
     def serve_queue(self) -> None:
         """For a run that asks the placer itself, and starts what is ready. Call it often."""
         placer = self._cluster.placer
+        self._readmission.end_rests(only_due=True)
         placer.poll()
         for request in (unmet := placer.unmet()):  # a card that is now avoided may have left no room for a large one
-            self._cluster.admit(request, 1)
+            self._readmission.admit(request)
         self._update(unmet[0] if unmet and not placer.in_use else None)
 
     def _update(self, request: Request | None) -> None:
@@ -111,6 +116,7 @@ class Waiting:
         if request is None:
             self._patience.reset()
             return
+        self._readmission.end_rests(only_due=True)
         self._cluster.verify_limits()
         may_expire = not self._cluster.placer.is_steering
         self._patience.spend(lambda: self._cluster.shortage(request), BUSY_FIX, may_expire=may_expire)

@@ -137,6 +137,6 @@ class Reporter:
             self._record.close(time.time(), error, interrupted=interrupted)
         self._metrics.close(error.findings if isinstance(error, RayGpuError) else ())
         self._save()
-        if not isinstance(error, RayGpuError):
+        if not isinstance(error, RayGpuError) or any(each.started for each in self.report.attempts):
             for line in self.report.summary():
                 say(line)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import time
 from collections import deque
@@ -17,7 +18,7 @@ from raygpu._core.checks import hung
 from raygpu._core.events import Emit, Said
 from raygpu._core.limits import Excluded, Limit
 from raygpu._core.plan import MEASURED_SHARE, Plan
-from raygpu._core.policy import CardKey
+from raygpu._core.policy import Avoided, CardKey
 from raygpu._core.waiting import await_idle
 from raygpu._devices.ids import Ids
 from raygpu._devices.mask import MASK
@@ -53,7 +54,7 @@ class Cluster:
         self._next_claims: dict[Request, float] = {}
         self.packing: dict[str | None, tuple[float, int | None]] = {}
         """By model: a worker's share of a card, and its cap in bytes."""
-        self._admitted: set[tuple[Request, int]] = set()
+        self._admitted: set[tuple[Request, Avoided]] = set()
 
     @property
     def limits(self) -> tuple[Limit, ...]:
@@ -66,6 +67,10 @@ class Cluster:
     @property
     def causes(self) -> list[Finding]:
         return self.pool.causes
+
+    @property
+    def avoided(self) -> Avoided:
+        return self.pool.avoided
 
     def verify_limits(self) -> None:
         self.pool.verify_limits()
@@ -108,6 +113,15 @@ class Cluster:
 
     def avoid(self, cards: Collection[CardKey], nodes: Collection[str], causes: Collection[Finding]) -> None:
         self.pool.avoid(cards, nodes, causes)
+
+    def readmit(self, cards: Collection[CardKey], nodes: Collection[str]) -> None:
+        if cards or nodes:
+            self.pool.readmit(cards, nodes)
+
+    def fits_with(self, request: Request, cards: Collection[CardKey], nodes: Collection[str]) -> bool:
+        supposed = copy.copy(self.pool)
+        supposed.readmit(cards, nodes)
+        return capacity.misfit(request, supposed.nodes(request)) is None
 
     def refuse_deadlock(self, waiting: Sequence[tuple[PlacementGroup, Request]]) -> None:
         deadlock.refuse(waiting, self.pool)
@@ -204,7 +218,7 @@ class Cluster:
 
     def admit(self, request: Request, copies: int | None = 1, *, wait: bool = True) -> None:
         """The root cause comes first in the error. A cluster that can grow is not refused."""
-        if (key := (request, len(self.causes))) in self._admitted:
+        if (key := (request, self.avoided)) in self._admitted:
             return
         self._claim_or_wait(request, copies, wait=wait)
         if not wait:  # such a run lasts as long as its job, and nodes may have joined

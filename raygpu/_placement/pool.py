@@ -12,7 +12,7 @@ import ray
 
 from raygpu._core.capacity import Node, Request
 from raygpu._core.limits import Excluded, Limit, allows
-from raygpu._core.policy import CardKey
+from raygpu._core.policy import Avoided, CardKey
 from raygpu._devices.ids import Ids
 from raygpu._devices.machine import is_model
 from raygpu._devices.mask import MASK
@@ -67,8 +67,9 @@ class Pool:
         """By node id, the latest processes of the job's guarded tasks."""
         self._nodes: dict[str, Node] = {}
         self._names: dict[str, tuple[str, ...]] = {}
-        self._avoided: set[CardKey] = set()
-        self._avoided_nodes: set[str] = set()
+        self.avoided = Avoided()
+        self._causes: dict[Finding, Avoided] = {}
+        """What each finding has ruled out."""
         self._off_limits: dict[tuple[str | None, str, bool], OffLimits] = {}
         self.kept_off: Mapping[CardKey, str] = {}
         """Cards that strangers have for now, with the reasons."""
@@ -77,7 +78,6 @@ class Pool:
         self.least_memory: dict[str | None, int] = {}
         """By model, the size of the card that its share was worked out for."""
         self.surveys: dict[str, NodeCards] = {}
-        self.causes: list[Finding] = []
         self.warnings: list[Finding] = []
         """What is doubtful in exclude_device_ids."""
         given = job.of_job(), Selection(spec.device_ids, spec.exclude_device_ids)
@@ -168,7 +168,7 @@ class Pool:
 
     def unclaimed(self, node_id: str, request: Request) -> dict[str, Card]:
         """By Ray's id, the cards that would be usable if they were claimed."""
-        if node_id not in self.surveys or node_id in self._avoided_nodes or not self.claimed:
+        if node_id not in self.surveys or node_id in self.avoided.nodes or not self.claimed:
             return {}
         return {
             ray_id: card
@@ -181,13 +181,23 @@ class Pool:
             ray.kill(self.claimed.holders.popitem()[1])
 
     def avoid(self, cards: Collection[CardKey], nodes: Collection[str], causes: Collection[Finding] = ()) -> None:
-        self._avoided.update(cards)
-        self._avoided_nodes.update(nodes)
-        self.causes += [each for each in causes if each not in self.causes]
+        self.avoided = Avoided(self.avoided.cards.union(cards), self.avoided.nodes.union(nodes))
+        self._causes |= dict.fromkeys(causes, Avoided(frozenset(cards), frozenset(nodes)))
         self.changed()
 
+    def readmit(self, cards: Collection[CardKey], nodes: Collection[str]) -> None:
+        left = self.avoided = Avoided(self.avoided.cards.difference(cards), self.avoided.nodes.difference(nodes))
+        self._causes = {
+            cause: its for cause, its in self._causes.items() if its.cards & left.cards or its.nodes & left.nodes
+        }
+        self.changed()
+
+    @property
+    def causes(self) -> list[Finding]:
+        return list(self._causes)
+
     def changed(self) -> None:
-        self._off_limits.clear()
+        self._off_limits = {}
 
     @property
     def gpu_nodes(self) -> list[str]:
@@ -216,12 +226,12 @@ class Pool:
         key = self.model(request), repr(request.limits), for_now
         if key not in self._off_limits:
             wrong: dict[str, set[str]] = {node_id: set() for node_id in self.gpu_nodes}
-            for node_id, ray_id in (*self._avoided, *(self.kept_off if for_now else ())):
+            for node_id, ray_id in (*self.avoided.cards, *(self.kept_off if for_now else ())):
                 wrong.get(node_id, set()).add(ray_id)
             for node_id, each in self.surveys.items():
                 unsuited = (i for i, card in each.cards.items() if not self._suits(node_id, card, self.limits, request))
                 wrong.get(node_id, set()).update(unsuited)
-            nodes = {each for each in wrong if len(wrong[each]) >= self.count(each)} | self._avoided_nodes | self.silent
+            nodes = {each for each in wrong if len(wrong[each]) >= self.count(each)} | self.avoided.nodes | self.silent
             cards = {node_id: frozenset(ids) for node_id, ids in wrong.items() if ids and node_id not in nodes}
             self._off_limits[key] = OffLimits(frozenset(nodes), cards)
         return self._off_limits[key]
@@ -233,7 +243,7 @@ class Pool:
         return card[0] not in wrong.nodes and card[1] not in wrong.cards.get(card[0], ())
 
     def is_avoided(self, card: CardKey) -> bool:
-        return card in self._avoided or card[0] in self._avoided_nodes
+        return card in self.avoided.cards or card[0] in self.avoided.nodes
 
     def usable_cards(self, node_id: str, request: Request) -> dict[str, Card]:
         """By Ray's id."""

@@ -35,11 +35,13 @@ def lines(report: GpuReport) -> list[str]:
         (each.findings[0].code, each) for each in report.attempts if each.findings and not each.started
     ):
         lines.append(f"Failed checks: {', '.join(f'{count} {code}' for code, count in failed.most_common())}.")
+    # Other findings explain the user's own error, or are warnings. So is a stall, unless it has a timeout.
+    gpu_faults = {"device-fault", *["stalled"] * (report.spec.stall_timeout_s is not None)}
     if codes := _tally(
         (finding.code, each)
         for each in passed
         for finding in each.findings
-        if each.outcome == "failed" and finding.code != "gpu-idle"
+        if each.outcome == "failed" and finding.code in gpu_faults
     ):
         lines.append(f"Failed in mid-run: {', '.join(f'{count} {code}' for code, count in codes.most_common())}.")
     return list(map(printable, lines + _on_time(report, passed) + _on_memory(report, passed)))

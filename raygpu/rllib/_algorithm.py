@@ -92,7 +92,7 @@ def _build(base: Any, settings: Settings, algorithm: Any, config: Any, construct
     run = Run(settings)
     algorithm.gpu_report = run.reporter.report
     try:
-        run.connect().with_cpu_fallback(lambda: _attempt(run, base, algorithm, config, construct))
+        run.connect().with_replanning(lambda: _attempt(run, base, algorithm, config, construct))
     except BaseException as error:
         _keep_report(run, algorithm)
         run.close(error)

@@ -85,7 +85,8 @@ class OwnRoles(Roles):
         if isinstance(error, RayGpuError):
             return False
         with self._lock:
-            if (action := self._decide.next_action(_failure(error))) == "restart learners":
+            action = self._decide.next_action(_failure(error), has_checkpoint=self.checkpoint is not None)
+            if action == "restart learners":
                 self._session.say(restart_learners())
         return action is not None
 

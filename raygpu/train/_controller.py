@@ -6,6 +6,7 @@ Ray pickles the controller's arguments one by one, so the objects here find thei
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -61,6 +62,21 @@ def _role(rank: int, count: int) -> str:
     return f"worker {rank + 1} of {count}"
 
 
+def _how_to_shrink(scaling: Any) -> str:
+    if scaling.min_workers == 1:
+        return ""
+    return (
+        "To go on with the GPUs that are left, use Ray's elastic training: "
+        f"ScalingConfig(num_workers=(1, {scaling.max_workers}))."
+    )
+
+
+def fault_in(error: BaseException) -> RayGpuError | None:
+    """The GPU fault that the session has handed to Ray as a worker's failure. The user's function raises none such."""
+    first = getattr(error, "worker_failures", {}).get(0)
+    return first if isinstance(first, RayGpuError) and first.findings[0].phase else None
+
+
 @dataclass
 class Guard(
     callbacks.ControllerCallback,
@@ -76,6 +92,7 @@ class Guard(
     def after_controller_start(self, train_run_context: Any) -> None:
         self._session = context.session = self.open_session()
         self._session.how_to_resume = _KEPT
+        self._session.how_to_shrink = _how_to_shrink(self.scaling)
         self._session.library = "driver" if self.booster else "torch"
         self._group: Any = None
         self._launches: list[Launch] = []  # the whole group's, and one for each replica group that Ray has replaced
@@ -87,6 +104,8 @@ class Guard(
         if self._group is not None:
             self._session.cluster.placer.give_back(self._group)
         with _quietly():
+            if self._session.cluster.causes:  # Ray may be retrying after a fault that has left too few GPUs
+                self._session.admit(request_for(self.scaling, self.scaling.min_workers))
             self._group = self._session.waiting.acquire(
                 Request(bundles, strategy, bundle_label_selector or (), options), _PATIENCE_S
             )
@@ -162,7 +181,7 @@ class Guard(
                 session.raise_error()
                 if step.restart:
                     raise _Again
-                if step.error and not step.ray_may_retry:
+                if step.error and step.rejects_finished_work:
                     raise step.error
                 statuses[0].error = step.error or statuses[0].error
 
@@ -191,13 +210,23 @@ class _Wrapper:
 
 
 class FailurePolicy(_Wrapper):
-    """Ray's policy, except that it neither counts nor prints raygpu's own faults."""
+    """Ray's policy. It does not count raygpu's own retries, and leaves the printing of GPU faults to raygpu."""
 
     def make_decision(self, training_failed_error: Any) -> Any:
         cause = cause_of(training_failed_error)
         if isinstance(cause, _Again | RayGpuError):
             return FailureDecision.RETRY if isinstance(cause, _Again) else FailureDecision.RAISE
-        return self._inner.make_decision(training_failed_error=training_failed_error)
+        fault, logger = fault_in(cause), logging.getLogger(type(self._inner).__module__)
+        was_disabled, logger.disabled = logger.disabled, logger.disabled or fault is not None
+        try:
+            decision = self._inner.make_decision(training_failed_error=training_failed_error)
+        finally:
+            logger.disabled = was_disabled
+        if fault and decision == FailureDecision.RETRY:
+            assert context.session
+            context.session.warn(fault)
+            context.session.say("Ray starts the workers again, as max_failures allows.")
+        return decision
 
 
 class ScalingPolicy(_Wrapper):

@@ -55,12 +55,12 @@ class Guarded:
             try:
                 storage = self.run_config.storage_context
                 run.reporter.keep_in(storage.storage_filesystem, storage.experiment_fs_path)
-                return run.connect().with_cpu_fallback(self._attempt)
+                return run.connect().with_replanning(self._attempt)
             finally:
                 del self._run
 
     def _attempt(self) -> Result:
-        from raygpu.train._controller import cause_of  # it imports the hooks that __init__ has verified
+        from raygpu.train._controller import cause_of, fault_in  # it imports the hooks that __init__ has verified
 
         session, cluster = self._run.session, self._run.cluster
         gpus = session.gpus(self._wanted.gpus, self._wanted.accelerator_type)
@@ -83,9 +83,8 @@ class Guarded:
                 raise cause.with_traceback(None) from None
             raise
         except ray.train.WorkerGroupError as error:
-            first = error.worker_failures.get(0)
-            if isinstance(first, RayGpuError) and first.findings[0].phase:  # the session's, and not the function's
-                raise first.with_traceback(None) from None
+            if fault := fault_in(error):
+                raise fault.with_traceback(None) from None
             raise
         session.raise_error()
         return result

@@ -83,7 +83,7 @@ class Controller(PlanningController):
 
     def _schedule_trial_actor(self, trial: Trial) -> None:
         with self._session.deferring():
-            self._run.cluster.admit(self._request(trial))  # a scheduler may have changed it
+            self._session.admit(self._request(trial))  # a scheduler may have changed it
         if self._session.error:
             return
         super()._schedule_trial_actor(trial)
@@ -222,6 +222,8 @@ class Controller(PlanningController):
 
     def _settle(self, trial: Trial) -> None:
         held = self._held[trial]
+        if not self._planned[trial].is_function:  # Ray itself restores a class, if it has a checkpoint or is to get one
+            held.launch.work.can_resume = bool(trial.has_checkpoint() or trial.checkpoint_freq)
         if (next_step := self._session.next_step(held.launch, has_failed=held.has_failed)) is None:
             return
         del self._held[trial]
@@ -233,7 +235,7 @@ class Controller(PlanningController):
         if next_step.restart:
             self._restart(trial)
         elif next_step.error:
-            self._give_up(trial, next_step.error, ray_may_retry=next_step.ray_may_retry)
+            self._give_up(trial, next_step.error, ray_may_retry=not next_step.rejects_finished_work)
         elif held.go_on:
             held.go_on()
 
@@ -246,7 +248,6 @@ class Controller(PlanningController):
         trial.temporary_state.saving_to = None
         self._schedule_trial_stop(trial, exception=RuntimeError())  # with an exception, its actor is not reused
         self._set_trial_status(trial, Trial.PENDING)
-        self._callbacks.on_trial_recover(iteration=self._iteration, trials=self._trials, trial=trial)
 
     def _give_up(self, trial: Trial, error: RayGpuError, *, ray_may_retry: bool) -> None:
         """Fail the trial. `result.error` keeps an error's type only if it comes wrapped as a RayTaskError."""
@@ -288,7 +289,7 @@ class Controller(PlanningController):
         if self._warning:
             raise self._warning
         try:
-            if self._session.raise_or_fall_back():
+            if self._session.raise_or_replan():
                 for tracked in list(self._actor_to_trial):
                     self._drop(tracked)
                 self._plan_anew()

@@ -65,7 +65,7 @@ class PlanningController(TuneController):
         vars(trial)["get_trainable_cls"] = functools.cache(trial.get_trainable_cls)  # each call unpickles it anew
         if trial.status != Trial.TERMINATED and not self._session.error:
             with self._session.deferring():
-                trial._default_placement_group_factory = self._session.with_cpu_fallback(lambda: self._plan(trial))
+                trial._default_placement_group_factory = self._session.with_replanning(lambda: self._plan(trial))
                 trial._setup_default_resource = False
         try:
             super().add_trial(trial)
@@ -79,7 +79,7 @@ class PlanningController(TuneController):
         planned = _resources.plan(self._run, trial.get_trainable_cls(), trial.config, trial.placement_group_factory)
         request = self._resources.request(planned.factory)
         self._sweep.most_at_once = self._most_at_once()
-        self._run.cluster.admit(request, self._sweep.most_at_once)
+        self._session.admit(request, self._sweep.most_at_once)
         if not self._planned:
             self._session.announce("Tune trials' learners" if planned.config else "Tune trials", planned.gpus, request)
         self._planned[trial] = planned
@@ -128,9 +128,7 @@ class PlanningController(TuneController):
         arguments.update(raygpu_plan=launch.plan, raygpu_prepare=list(filter(None, prepare)))
 
     def _assign(self, launch: Launch, trial: Trial) -> None:
-        """Ray itself restores a class. A function has to ask for its checkpoint."""
-        can_resume = not self._planned[trial].is_function
-        launch.unit, launch.name, launch.work = trial.trial_id, f"trial {trial}", Work(can_resume=can_resume)
+        launch.unit, launch.name, launch.work = trial.trial_id, f"trial {trial}", Work()
 
     def _wall_time_users(self, trial: Trial) -> Iterator[str]:
         scheduler = getattr(self._scheduler_alg, "_base_scheduler", self._scheduler_alg)

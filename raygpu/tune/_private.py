@@ -37,8 +37,8 @@ HOOKS = (
 )
 CONTROLLER_ATTRIBUTES = (
     "_actor_manager _class_cache _actor_to_trial _trial_to_actor _resetting_trials _staged_trials "
-    "_placeholder_resolvers _search_alg _callbacks _pending_trials_list _resources_to_pending_trials "
-    "_iteration _trials _cached_trial_decisions _actor_force_cleanup_timeout _actor_cache _scheduler_alg _stopper"
+    "_placeholder_resolvers _search_alg _pending_trials_list _resources_to_pending_trials "
+    "_cached_trial_decisions _actor_force_cleanup_timeout _actor_cache _scheduler_alg _stopper"
 ).split()
 MANAGER_ATTRIBUTES = (
     "_pending_actors_to_attrs",
