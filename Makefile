@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN = .venv/bin
 
-.PHONY: quickstart demo test test-quick test-gpu lint benchmarks
+.PHONY: quickstart demo test test-quick test-differential test-gpu lint benchmarks
 
 quickstart: .venv/has-examples
 	$(BIN)/python examples/quickstart.py
@@ -16,6 +16,9 @@ test: .venv/has-test
 
 test-quick: .venv/has-test
 	$(BIN)/python -m pytest -m "not ray"
+
+test-differential: .venv/has-test
+	$(BIN)/python -m pytest --whole-differential tests/differential
 
 test-gpu: .venv/has-test
 	$(BIN)/python -m pytest --real-gpu tests/test_simulator_fidelity.py tests/test_hardware.py

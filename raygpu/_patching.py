@@ -13,9 +13,9 @@ from typing import Any
 
 import wrapt
 
-from raygpu._driver import script_mask
+from raygpu._driver import explicit_zero, script_mask
 from raygpu._driver.context import driver
-from raygpu._driver.settings import CHOSEN_ZERO, TASK_FIELDS
+from raygpu._driver.settings import TASK_FIELDS
 from raygpu._log import say
 from raygpu._tasks.context import context as task_context
 from raygpu.spec import GpuSpec
@@ -80,14 +80,16 @@ def _construct_as(cls: Any, guarded: Callable[[Any], Any]) -> None:
 
 
 def _patch_core(ray: Any) -> None:
+    from raygpu._ray import private
+
     def init(original: Any, address: str | None = None, **arguments: Any) -> Any:
         from raygpu._driver.start import start
         from raygpu._ray.job import Selection
 
         arguments["address"] = address
-        return original(**arguments) if ray.is_initialized() else start(Selection(), arguments)
+        return original(**arguments) if ray.is_initialized() else start(Selection(), arguments, ray_init=original)
 
-    _replace("ray._private.worker:init", init, "ray")
+    _replace(private.INIT, init, "ray")
     if task_context.guards_next_job:  # a first `.remote()` may be what starts Ray
         from raygpu._tasks import install
 
@@ -95,12 +97,9 @@ def _patch_core(ray: Any) -> None:
 
 
 def _patch_scaling(module: Any) -> None:
-    def scaling(original: Any, *args: Any, **kwargs: Any) -> None:
-        from raygpu.train._scaling import noting_use_gpu
-
-        noting_use_gpu(original)(*args, **kwargs)
-
-    _replace(f"{module.__name__}:ScalingConfig.__init__", scaling)
+    _replace(f"{module.__name__}:ScalingConfig.__init__", explicit_zero.init_scaling)
+    module.ScalingConfig.__getstate__ = explicit_zero.scaling_state
+    module.ScalingConfig.__setstate__ = explicit_zero.set_scaling_state
 
 
 def _patch_trainers(module: Any) -> None:
@@ -145,13 +144,13 @@ def _patch_tune(tune: Any) -> None:
 
         return guarded_run(original, *args, **kwargs)
 
-    def with_resources(original: Any, trainable: Any, resources: Any) -> Any:
-        from raygpu.tune._resources import noting_zero
-
-        return original(trainable, noting_zero(resources))
-
     _replace("ray.tune.tune:run", run, "ray.tune", "ray.tune.impl.tuner_internal")
-    _replace("ray.tune.trainable.util:with_resources", with_resources, "ray.tune")
+
+
+def _patch_trial_resources(module: Any) -> None:
+    """This runs before the rest of Tune imports the function by name."""
+    _replace(f"{module.__name__}:PlacementGroupFactory.__init__", explicit_zero.init_factory)
+    _replace(f"{module.__name__}:resource_dict_to_pg_factory", explicit_zero.factory_from_dict)
 
 
 def _patch_rllib(algorithm: Any) -> None:
@@ -160,13 +159,9 @@ def _patch_rllib(algorithm: Any) -> None:
 
         return wanted if hasattr(wanted, "_raygpu_base") else for_driver(wanted)
 
-    def noting_zero(original: Any, *args: Any, **kwargs: Any) -> Any:
-        zeros = {name: CHOSEN_ZERO for name in ("num_gpus", "num_gpus_per_learner") if kwargs.get(name) == 0}
-        return original(*args, **kwargs | zeros)
-
     _construct_as(algorithm.Algorithm, guarded)
     for method in ("resources", "learners"):
-        _replace(f"ray.rllib.algorithms.algorithm_config:AlgorithmConfig.{method}", noting_zero)
+        _replace(f"ray.rllib.algorithms.algorithm_config:AlgorithmConfig.{method}", explicit_zero.set_rllib_counts)
 
 
 _PATCHES: dict[str, Callable[[Any], None]] = {
@@ -176,11 +171,15 @@ _PATCHES: dict[str, Callable[[Any], None]] = {
     "ray.train.torch": _patch_torch,
     "ray.train.v2.xgboost.xgboost_trainer": _patch_boosting,
     "ray.train.v2.lightgbm.lightgbm_trainer": _patch_boosting,
+    "ray.tune.execution.placement_groups": _patch_trial_resources,
     "ray.tune": _patch_tune,
     _ALGORITHM: _patch_rllib,
 }
 
 
-def say_if_idle() -> None:
+def say_what_was_not_guarded() -> None:
+    """At the script's end."""
+    if driver.has_run and driver.flags.in_trial and not driver.flags.had_inner_trainer:
+        say("--train-in-tune handed the flags to no trainer, since no trial of a sweep ran one.")
     if not driver.has_run:
         say("nothing was guarded: the script started no trainer, sweep or algorithm, and no GPU task or actor.")

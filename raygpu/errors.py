@@ -41,6 +41,7 @@ FAULTS: dict[str, Kind] = {
     "insufficient-resources": Kind(Scope.REQUEST, "The request does not fit"),
     "shared-device": Kind(Scope.REQUEST, "One card would be used twice"),
     "wait-timeout": Kind(Scope.REQUEST, "The GPUs did not come free in time"),
+    "unreadable-report": Kind(Scope.REQUEST, "The earlier run's GPU settings are not known"),
     "unsupported-ray": Kind(Scope.REQUEST, "raygpu cannot guard this Ray"),
     "not-assigned": Kind(Scope.PLACEMENT, "Ray assigned no GPU"),
     "forbidden-device": Kind(Scope.PLACEMENT, "A card outside the allow-list was about to be used"),
@@ -75,6 +76,10 @@ FAULTS: dict[str, Kind] = {
 }
 
 
+_UNKNOWN = Kind(Scope.AFTERWARDS, "A later raygpu found a fault")
+"""For a code in a stored report that this version does not have."""
+
+
 @dataclass(frozen=True)
 class Finding:
     """One thing that is wrong: what was found, how to fix it and, where that applies, where.
@@ -95,7 +100,7 @@ class Finding:
 
     @property
     def scope(self) -> Scope:
-        return FAULTS[self.code].scope
+        return FAULTS.get(self.code, _UNKNOWN).scope
 
     @property
     def place(self) -> str:
@@ -126,7 +131,7 @@ def describe(findings: Iterable[Finding], most: int = _MOST_GROUPS) -> str:
     lines = []
     for (code, found, fix, stack), places in list(groups.items())[:most]:
         where = f" {listed(list(places))}" if places else ""
-        lines += [f"[{code}] {FAULTS[code].headline}{where}.", f"  Found: {found}", f"  Fix:   {fix}"]
+        lines += [f"[{code}] {FAULTS.get(code, _UNKNOWN).headline}{where}.", f"  Found: {found}", f"  Fix:   {fix}"]
         lines += [f"  {'      ' if depth else 'Stack:'} {frame}" for depth, frame in enumerate(stack)]
     if len(groups) > most:
         lines.append(f"{len(groups) - most} more findings are in `.findings`.")

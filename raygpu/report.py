@@ -11,13 +11,12 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
-    field_validator,
     model_validator,
 )
 
 from raygpu._devices.sizes import GIB, exact_size
 from raygpu._views import frame, summary
-from raygpu.errors import FAULTS, Finding, Outcome, printable
+from raygpu.errors import Finding, Outcome, printable
 from raygpu.spec import GpuSpec
 
 if TYPE_CHECKING:
@@ -40,14 +39,9 @@ def refuse_large(size: int) -> None:
 
 
 class _Record(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
+    """A later release may add fields and fault codes to this format. They are kept as they are."""
 
-    @field_validator("findings", check_fields=False)
-    @classmethod
-    def _known_codes(cls, findings: list[Finding]) -> list[Finding]:
-        if unknown := [finding.code for finding in findings if finding.code not in FAULTS]:
-            raise ValueError(f"unknown fault code {unknown[0]!r}")
-        return findings
+    model_config = ConfigDict(allow_inf_nan=False, extra="allow")
 
 
 class History(_Record):
@@ -150,6 +144,12 @@ class GpuReport(_Record):
 
     format_version: int = FORMAT_VERSION
     spec: GpuSpec
+    explicit_max_restarts: bool = False
+    """Whether the user set `spec.max_restarts`. raygpu 0.2.0 lacks this field, and stored its default of 2."""
+    init_spec: GpuSpec | None = None
+    """The `device_ids` and `exclude_device_ids` that `raygpu.init` was given, if there were any."""
+    unknown_spec_fields: dict[str, Any] = {}
+    """The fields of a stored `spec` that only a later release knows."""
     versions: dict[str, str] = {}
     runs: list[RunRecord] = []
     attempts: list[Attempt] = []
@@ -167,6 +167,9 @@ class GpuReport(_Record):
             raise ValueError("it has no format_version, so it is not a raygpu report")
         if version > FORMAT_VERSION:
             raise ValueError(f"it has format {version} and this raygpu reads up to {FORMAT_VERSION}; upgrade raygpu")
+        for spec in (each for each in (data.get("spec"), data.get("init_spec")) if isinstance(each, dict)):
+            if unknown := {name: spec.pop(name) for name in list(spec) if name not in GpuSpec.model_fields}:
+                data["unknown_spec_fields"] = unknown
         try:
             return cls.model_validate(data)
         except ValidationError as error:

@@ -44,6 +44,7 @@ ctypes.CDLL(None).prctl(_ADOPT_ORPHANS, 1, 0, 0, 0)
 
 def pytest_addoption(parser):
     parser.addoption("--cold", action="store_true", help="let each Ray worker import Ray and torch itself")
+    parser.addoption("--whole-differential", action="store_true", help="run every case of tests/differential")
     parser.addoption("--real-gpu", action="store_true", help="run the tests marked gpu on this machine's own cards")
 
 
@@ -79,7 +80,10 @@ def pytest_unconfigure():
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not config.option.whole_differential:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("whole_differential")])
+        items[:] = [item for item in items if not item.get_closest_marker("whole_differential")]
     for item in items:
         if "cluster" in item.fixturenames:
             item.add_marker("ray")

@@ -64,6 +64,7 @@ class Cluster:
     def __init__(self, allowed, clock):
         self.placer, self.clock, self.allowed = self, clock, list(allowed)
         self.limits, self.causes, self.avoided = (tuple(allowed),), [], Avoided()
+        self.named_limits = self.limits
         self.wanted, self.groups, self.colleagues, self.bad = Counter(), [], set(), set()
         self.verdicts, self.retests, self.ended = {}, [], []
 

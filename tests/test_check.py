@@ -1,6 +1,7 @@
 """The check and its diagnosis against the simulated driver, with no Ray."""
 
 import contextlib
+import copy
 import faulthandler
 import json
 import multiprocessing
@@ -16,6 +17,7 @@ from unittest import mock
 
 import pytest
 import torch
+from ray import cloudpickle
 from testbed import GPUSIM, MIB
 from workloads import until
 
@@ -25,6 +27,7 @@ from raygpu._devices import nvml
 from raygpu._devices.machine import Machine
 from raygpu._devices.nvml import Card, Inventory
 from raygpu._worker import diagnosis, variables, wheels
+from raygpu._worker.context import context
 from raygpu._worker.cuda_check import CudaCheck
 from raygpu._worker.probe import Build, Failure
 from raygpu._worker.usage import Meter
@@ -126,23 +129,47 @@ def test_use_is_yes_no_or_unknown(sim, work):
     assert meter.read()[0].used == {"nothing": "no", "imported library": "no", "torch": "yes"}.get(work, "unknown")
 
 
+BUSY_ON_THE_CPU = "import time\nwhile time.process_time() < 1: pass"
+ON_THE_GPU = "import sys, torch; torch.ones(1, device='cuda'); print(flush=True); sys.stdin.read()"
+
+
 @pytest.mark.parametrize(
-    ("child", "started", "used"), [("program", True, "unknown"), ("fork", True, "no"), ("fork", False, "unknown")]
+    ("source", "ends", "is_watched", "used"),
+    [
+        ("import sys; print(flush=True); sys.stdin.read()", False, True, "no"),
+        (BUSY_ON_THE_CPU, True, True, "no"),
+        (BUSY_ON_THE_CPU, True, False, "unknown"),
+        (ON_THE_GPU, False, False, "unknown"),
+        (ON_THE_GPU, True, True, "unknown"),
+    ],
+    ids=["logger", "tool that ended", "unobserved", "launcher", "launcher that ended"],
 )
-def test_a_child_that_may_yet_use_the_card_makes_its_use_unknown(sim, child, started, used):
+def test_a_child_makes_the_cards_use_unknown_only_if_it_may_have_used_it(sim, source, ends, is_watched, used):
+    check_here()
+    meter = Meter(cuda_check().devices)
+    with subprocess.Popen([sys.executable, "-c", source], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        if ends:
+            child.stdin.close()
+            until(lambda: (is_watched and meter.children.look()) or child.poll() is not None)
+        else:
+            child.stdout.readline()
+        assert (meter.read()[0].used, meter.children.may_be_starting()) == (used, not ends)
+
+
+@pytest.mark.parametrize(
+    ("started", "ends", "used"), [(True, True, "no"), (False, False, "no"), (False, True, "unknown")]
+)
+def test_a_fork_counts_only_if_it_could_start_cuda_and_ended_unobserved(sim, started, ends, used):
     if started:
         check_here()
     meter = Meter(cuda_check().devices)
-    if child == "fork":
-        process = multiprocessing.get_context("fork").Process(target=signal.pause)
-        process.start()
-    else:
-        process = subprocess.Popen(["sleep", "600"])
+    (process := multiprocessing.get_context("fork").Process(target=int if ends else signal.pause)).start()
+    process.join(None if ends else 0)
     try:
         assert meter.read()[0].used == used
     finally:
         process.kill()
-        process.join() if child == "fork" else process.wait()
+        process.join()
 
 
 def test_a_rocm_build_is_not_a_cpu_build():
@@ -266,8 +293,8 @@ def test_a_worker_may_narrow_its_mask_for_a_child_and_never_widen_it(sim):
     name, told = "CUDA_VISIBLE_DEVICES", []
     os.environ[name] = "2,3"
     os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
-    devices = [Device(each, 0, Card()) for each in "23"]
-    watch = variables.Watch(lambda *change: told.append(change), devices, check_started_cuda=True)
+    context.machine = Machine.here(None)
+    watch = variables.Watch(lambda *change: told.append(change), ["2", "3"], is_reserved=True, check_started_cuda=True)
     with mock.patch.dict(os.environ, CUDA_DEVICE_ORDER="PCI_BUS_ID"):
         assert os.environ["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
     assert told == []
@@ -279,6 +306,26 @@ def test_a_worker_may_narrow_its_mask_for_a_child_and_never_widen_it(sim):
     assert (masks, os.environ[name], told) == (["2,3", "3", "3", "3"], "3", [(name, "0")])
     watch.restore()
     assert os.environ[name] == "2,3"
+
+
+@pytest.mark.parametrize(("allowed", "masks"), [(None, ["0", "3", ""]), (["2", "3"], ["2,3", "3", ""])])
+def test_a_worker_that_reserved_nothing_may_pick_among_the_allowed_cards(sim, allowed, masks):
+    os.environ["CUDA_VISIBLE_DEVICES"] = "2,3"
+    variables.Watch(lambda *_: None, allowed, is_reserved=False, check_started_cuda=False)
+    for value, mask in zip(["0", "3", ""], masks, strict=True):
+        os.environ["CUDA_VISIBLE_DEVICES"] = value
+        assert os.environ["CUDA_VISIBLE_DEVICES"] == mask
+
+
+@pytest.mark.parametrize("copier", [copy.deepcopy, lambda each: cloudpickle.loads(cloudpickle.dumps(each))])
+def test_a_copy_of_a_guarded_environment_is_a_copy(sim, copier):
+    plain_class = type(os.environ)
+    variables.Watch(lambda *_: None, [], is_reserved=True, check_started_cuda=True)
+    before, saved = dict(os.environ), copier(os.environ)
+    os.environ["PASSING"] = "1"
+    os.environ.clear()
+    os.environ.update(saved)
+    assert (dict(os.environ), type(saved)) == (before, plain_class)
 
 
 @pytest.mark.cuda_torch

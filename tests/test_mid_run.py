@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import signal
+import threading
 import time
 import warnings
 
@@ -13,7 +14,7 @@ import torch
 from ray import train, tune
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.tune.schedulers import ASHAScheduler, HyperBandScheduler, PopulationBasedTraining
-from workloads import compute, epochs, first_time, note, notes, nothing_is_reserved, spoil
+from workloads import compute, epochs, first_time, note, notes, nothing_is_reserved, spoil, until
 
 import raygpu
 
@@ -47,7 +48,7 @@ def sweep(trainable, cases, resources=None, run=None, **tuning):
         tune_config=tune.TuneConfig(
             metric="score", mode="max", trial_name_creator=lambda t: f"<{t.config['case']}>", **tuning
         ),
-        run_config=tune.RunConfig(storage_path=os.path.abspath("runs"), verbose=0, **(run or {})),
+        run_config=tune.RunConfig(storage_path=os.path.abspath("runs"), **{"verbose": 0, **(run or {})}),
     )
     results = {each.config["case"]: each for each in tuner.fit()}
     nothing_is_reserved()
@@ -83,10 +84,13 @@ def eventful(config):
         note(f"{here}/{case}", epoch)
 
 
-def test_trials_go_on_from_their_checkpoints_on_other_cards_at_no_cost_to_max_failures(sim, cluster):
+def test_trials_go_on_from_their_checkpoints_on_other_cards_at_no_cost_to_max_failures(sim, cluster, capfd):
     cases = ["ecc", "dies", "sign"]
     with warned() as findings:
-        results, histories = sweep(eventful, cases, run={"failure_config": tune.FailureConfig(fail_fast=True)})
+        results, histories = sweep(
+            eventful, cases, run={"failure_config": tune.FailureConfig(fail_fast=True), "verbose": 1}
+        )
+    assert "errored" not in capfd.readouterr().out
     assert histories == {case: ["failed device-fault", "finished"] for case in cases}
     assert [(results[case].error, notes(case)) for case in cases] == [(None, ["0", "1", "2"])] * 3
     assert ({each.code for each in findings}, len({each.device for each in findings})) == ({"device-fault"}, 3)
@@ -107,12 +111,7 @@ def test_the_users_own_errors_run_once_keep_their_type_and_are_explained(sim, cl
 
 def test_a_stalled_trial_is_restarted_but_one_that_cannot_resume_keeps_its_checkpoints(sim, cluster):
     with warned() as findings:
-        results, histories = sweep(
-            eventful,
-            ["holds the GIL", "cannot resume"],
-            {"stall_timeout_s": 6},
-            {"failure_config": tune.FailureConfig(max_failures=3)},
-        )
+        results, histories = sweep(eventful, ["holds the GIL", "cannot resume"], {"stall_timeout_s": 6})
     assert list(histories.values()) == [["failed stalled", "finished"], ["failed device-fault"]]
     assert next(each for each in findings if each.code == "stalled").stack[-1].endswith("in eventful")
     kept = results["cannot resume"]
@@ -172,10 +171,12 @@ def lying(config):
 
 def test_a_card_that_begins_to_compute_wrongly_leaves_no_result_that_looks_good(sim, cluster):
     with warned() as findings:
-        results, histories = sweep(lying, ["returns", "saves", "is stopped"], run={"stop": {"stop": True}})
+        results, histories = sweep(
+            lying, ["returns", "saves", "is stopped"], {"max_restarts": 1}, {"stop": {"stop": True}}
+        )
     assert list(histories.values()) == [["failed device-fault", "finished"], *[["failed device-fault"]] * 2]
     assert (results["returns"].metrics["score"], results["saves"].error.code) == (2, "device-fault")
-    assert [(each.code, each.phase) for each in findings] == [("device-fault", "end")] * 3
+    assert [(each.code, each.phase) for each in findings] == [("device-fault", "end")] * 2  # the third is an error
 
 
 def test_lightnings_own_launcher_is_named_at_once(sim, cluster):
@@ -229,17 +230,71 @@ def test_a_train_group_outlives_a_card_that_fails_and_one_that_hangs(sim, cluste
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
-    [({"resumes": False, "max_failures": 3}, "get_checkpoint"), ({"resources": {"max_restarts": 0}}, "max_restarts=0")],
+    [
+        ({"resumes": False}, "get_checkpoint"),
+        ({"resources": {"max_restarts": 0, "device_ids": [0, 1]}}, r"max_restarts=0.*num_workers=\(1, 2\)"),
+    ],
 )
-def test_a_train_run_that_is_not_restarted_says_why(sim, cluster, arguments, words):
+def test_a_train_run_that_is_not_restarted_says_why_once(sim, cluster, capfd, arguments, words):
     run = trainer(faults={1: "ecc"}, strays=True, **arguments)
-    with warned(), pytest.raises(raygpu.GpuCheckError, match=rf"(?s)^\[device-fault\].* in worker 2 of 2.*{words}"):
+    with (
+        warned() as findings,
+        pytest.raises(raygpu.GpuCheckError, match=rf"(?s)^\[device-fault\].* in worker 2 of 2.*{words}"),
+    ):
         run.fit()
+    assert ([each.code for each in findings], "[device-fault]" in "".join(capfd.readouterr())) == (
+        ["wrong-device"],
+        False,
+    )
     assert notes("epochs") == ["0"]
     assert sorted(history(run.gpu_report)) in (
         ["failed wrong-device device-fault", "stopped"],
         ["failed device-fault", "stopped wrong-device"],
     )
+
+
+def losing_a_card(api, here):
+    for epoch in epochs(api, 3):
+        if epoch == 1 and first_time(f"{here}/once"):
+            spoil(kernel="illegal_address")
+        compute()
+        note(f"{here}/epochs", epoch)
+
+
+def test_an_elastic_run_goes_on_without_its_dead_card(sim, cluster):
+    here = os.getcwd()
+    run = raygpu.GpuTrainer(
+        lambda: losing_a_card(train, here),
+        resources={"device_ids": [1, 2]},
+        scaling_config=train.ScalingConfig(num_workers=(1, 2)),
+        run_config=train.RunConfig(storage_path=here),
+    )
+    with warned():
+        assert run.fit().metrics["epoch"] == 2
+    assert history(run.gpu_report, "worker 1 of 1") == ["finished"]
+
+
+@pytest.mark.parametrize("api", [train, tune])
+def test_a_run_goes_on_when_its_only_card_fails_and_recovers(sim, cluster, said, api):
+    def mend_after_a_failed_retest():
+        until(lambda: any("retested" in line for line in said()))
+        errors = len(sim.events("error"))
+        until(lambda: len(sim.events("error")) > errors)
+        sim.change(2, kernel="ok")
+
+    threading.Thread(target=mend_after_a_failed_retest, daemon=True).start()
+    here = os.getcwd()
+    run = (raygpu.GpuTrainer if api is train else raygpu.gpu_tuner)(
+        lambda config: losing_a_card(api, here),
+        resources={"device_ids": [2]},
+        run_config=api.RunConfig(storage_path=here),
+        **({"train_loop_config": {}} if api is train else {}),
+    )
+    with warned():
+        run.fit()
+    assert (notes("epochs"), history(run.gpu_report)) == (["0", "1", "2"], ["failed device-fault", "finished"])
+    assert sim.cards() == {2}
+    nothing_is_reserved()
 
 
 def ppo(runners=0):
@@ -254,7 +309,7 @@ def spoil_card_of(algorithm, sim, role):
 
 
 def test_a_remote_learner_goes_on_from_the_runners_weights_and_then_from_a_checkpoint(sim, cluster, said):
-    algorithm = raygpu.GpuAlgorithm(ppo(), {"num_workers": 1})
+    algorithm = raygpu.GpuAlgorithm(ppo(), {"num_workers": 1, "max_restarts": 2})
     with warned():
         algorithm.train()
         spoil_card_of(algorithm, sim, "learner")
@@ -307,7 +362,7 @@ def test_a_learners_fault_in_a_trial_restarts_the_trial(sim, cluster):
 def test_cuda_in_a_runner_whose_cards_were_hidden_is_named_on_rllibs_error(sim, cluster):
     tune.register_env("needs cuda", lambda _: compute())
     with warned() as findings, pytest.raises(Exception) as caught:
-        raygpu.GpuAlgorithm(ppo(1).environment("needs cuda"))
+        raygpu.GpuAlgorithm(ppo(1).environment("needs cuda"), {"gpus_per_env_runner": 0})
     assert ([each.code for each in findings], "raygpu hid the cards" in caught.value.__notes__[0]) == (
         ["hidden-gpu"],
         True,

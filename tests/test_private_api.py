@@ -7,13 +7,15 @@ import re
 
 from testbed import ROOT
 
+from raygpu._driver.explicit_zero import RLLIB_MARK
+
 LISTS = ["_ray/private.py", "train/_private.py", "tune/_private.py", "rllib/_private.py", "_worker/torch_private.py"]
 OF_PYTHON = {"_exit", "_getframe", "_run_module_as_main", "_current_frames", "_fields_"}
 SOURCES = {path: ast.parse(path.read_text()) for path in sorted((ROOT / "raygpu").rglob("*.py"))}
 
 
 def is_private(name):
-    return bool(re.fullmatch(r"_[A-Za-z]\w*|__ray\w+", name)) and not name.startswith("_raygpu")
+    return bool(re.fullmatch(r"_[A-Za-z]\w*|__ray\w+", name)) and not name.startswith(("_raygpu", RLLIB_MARK))
 
 
 def on_self(node):

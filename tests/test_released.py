@@ -1,21 +1,24 @@
-"""What the first release offered is still there, and what it stored still opens."""
+"""What the first release offered is still there, and what each release stored still opens."""
 
 import csv
 import glob
 import json
 import os
+import pickle
+import re
 import subprocess
 import tarfile
 
 import pytest
 import surface
 from click.testing import CliRunner
+from ray import cloudpickle
 from testbed import ROOT
 
 import raygpu
-from raygpu.cli import command, timeline
+from raygpu.cli import command
 
-RELEASE = "f0cea44"
+RELEASES = {"0.1.0": "f0cea44", "0.2.0": "39c0a0f"}
 RECORDED = json.loads((ROOT / "tests" / "data" / "surface-0.1.0.json").read_text())
 
 
@@ -33,11 +36,38 @@ def test_no_new_parameter_is_required():
         assert [each for each in new if " = " not in each and "variadic" not in each] == []
 
 
-def test_the_timeline_is_imported_from_where_it_was_released():
-    record = raygpu.GpuReport.parse((ROOT / "tests" / "data" / "report-format-1.json").read_text())
-    page = timeline.page(record, "an old sweep")
-    assert "an old sweep" in page
-    assert timeline.heading(record.runs[0]) in page
+PICKLED_NAMES = {
+    "_check.worker:get_device": "get_device",
+    "_cluster.start:init": "init",
+    "_driver.guarding:tasks_report": "tasks_report",
+    "_driver.start:init": "init",
+    "_worker.current_device:get_device": "get_device",
+    "rllib._algorithm:GpuAlgorithm": "GpuAlgorithm",
+    "train._trainer:GpuTrainer": "GpuTrainer",
+    "tune._tuner:run": "tune.run",
+    "tune._tuner:with_resources": "tune.with_resources",
+}
+
+
+@pytest.mark.parametrize(("stored", "public"), PICKLED_NAMES.items())
+def test_a_name_is_found_where_an_earlier_release_pickled_it(stored, public):
+    assert pickle.loads("craygpu.{}\n{}\n.".format(*stored.split(":")).encode()) is surface.find(public)
+
+
+def test_new_pickles_name_only_public_paths():
+    trainer = raygpu.GpuTrainer(print, resources={"device_ids": [3]})
+    objects = [*map(surface.find, [*raygpu.__all__, *PICKLED_NAMES.values()]), trainer, raygpu.GpuSpec()]
+    objects += [raygpu.train.ScalingConfig(use_gpu=False), raygpu.tune.PlacementGroupFactory([{"CPU": 1, "GPU": 0}])]
+    assert re.findall(rb"raygpu[.\w]*\._\w+", cloudpickle.dumps(objects)) == []
+    assert cloudpickle.loads(cloudpickle.dumps(trainer))._settings.spec.device_ids == (3,)
+
+
+@pytest.mark.parametrize("was_set", [False, True])
+def test_a_pickled_spec_keeps_max_restarts_only_if_the_user_had_set_it(was_set):
+    state = raygpu.GpuSpec(max_restarts=2).__getstate__()
+    state["__pydantic_fields_set__"] = {"max_restarts"} if was_set else set()
+    (spec := object.__new__(raygpu.GpuSpec)).__setstate__(state)
+    assert spec.max_restarts == (2 if was_set else None)
 
 
 @pytest.mark.parametrize(
@@ -87,8 +117,9 @@ if IS_FIRST:
     run = tune.RunConfig(name="sweep", storage_path=HERE, verbose=0)
     assert tune.Tuner(trainable, resources={"device_ids": [3]}, param_space=space, run_config=run).fit().errors
 else:
-    (result,) = tune.Tuner.restore(f"{HERE}/sweep", trainable, resume_errored=True).fit()
-    assert (result.error, result.metrics["steps"]) == (None, 2)
+    (result,) = (tuner := tune.Tuner.restore(f"{HERE}/sweep", trainable, resume_errored=True)).fit()
+    assert (result.error, result.metrics["steps"], tuner.gpu_report.spec.max_restarts) == (None, 2, None)
+    assert not TorchTrainer(print, scaling_config=result.config["scaling"]).scaling_config.use_gpu
 
 run = train.RunConfig(name="train", storage_path=HERE)
 result = TorchTrainer(lambda: step(ray.train, get_device), resources={"device_ids": [3]}, run_config=run).fit()
@@ -106,13 +137,16 @@ algorithm.stop()
 """
 
 
-HAS_RELEASE = subprocess.run(["git", "-C", ROOT, "cat-file", "-e", RELEASE], capture_output=True).returncode == 0
+HAS_HISTORY = not subprocess.run(
+    ["git", "-C", ROOT, "cat-file", "-e", RELEASES["0.1.0"]], capture_output=True
+).returncode
 
 
 @pytest.mark.ray
-@pytest.mark.skipif(not HAS_RELEASE, reason="needs the repository's history")
-def test_a_sweep_a_train_run_and_a_checkpoint_of_the_first_release_are_restored(sim, python):
-    subprocess.run(["git", "-C", ROOT, "archive", "-o", os.path.abspath("release.tar"), RELEASE, "raygpu"], check=True)
+@pytest.mark.skipif(not HAS_HISTORY, reason="needs the repository's history")
+@pytest.mark.parametrize("commit", RELEASES.values(), ids=RELEASES)
+def test_a_sweep_a_train_run_and_a_checkpoint_of_an_earlier_release_are_restored(sim, python, commit):
+    subprocess.run(["git", "-C", ROOT, "archive", "-o", os.path.abspath("release.tar"), commit, "raygpu"], check=True)
     with tarfile.open("release.tar") as archive:
         archive.extractall("release")
     with open("work.py", "w") as file:

@@ -9,13 +9,15 @@ import pyarrow.fs
 import pytest
 from click.testing import CliRunner
 
+import raygpu
 from raygpu import Finding, GpuReport, GpuSpec
 from raygpu._core.events import Check, Device, Fault, Judged
 from raygpu._devices.nvml import Card
 from raygpu._devices.sizes import GIB
-from raygpu._driver.reporter import Reporter, stored_spec
+from raygpu._driver.reporter import Reporter
 from raygpu.cli import command
 from raygpu.report import FILE_NAME, MAX_BYTES, Attempt, CardUse, RunRecord
+from raygpu.tune._restoring import earlier_settings
 
 STORED = Path(__file__).parent / "data" / "report-format-1.json"
 
@@ -108,8 +110,8 @@ def test_users_text_stays_text(tmp_path):
     assert "\x1b" not in show(tmp_path)
     assert "<script>[red]" in show(tmp_path)
     assert all(line.isprintable() for line in record.summary())
-    (tmp_path / FILE_NAME).write_text(json.dumps({"format_version": 1, "spec": {text: 1}}))
-    with pytest.raises(ValueError, match=r"damaged: spec.*\?\[2J"):
+    (tmp_path / FILE_NAME).write_text(json.dumps({"format_version": 1, "spec": {}, "versions": {text: 1}}))
+    with pytest.raises(ValueError, match=r"damaged: versions.*\?\[2J"):
         GpuReport.parse((tmp_path / FILE_NAME).read_text())
 
 
@@ -121,7 +123,7 @@ def test_a_small_report_takes_little_memory_to_read():
     assert peak < MAX_BYTES / 10
 
 
-def test_a_report_past_the_limit_is_refused_unread(tmp_path, monkeypatch, said):
+def test_a_report_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
     one = len(json.dumps(report(*map(attempt, range(100))).model_dump())) / 100
     assert 10 * 100_000 * one < MAX_BYTES
     with open(tmp_path / FILE_NAME, "wb") as file:
@@ -129,8 +131,8 @@ def test_a_report_past_the_limit_is_refused_unread(tmp_path, monkeypatch, said):
     monkeypatch.setattr(GpuReport, "parse", None)
     for place in tmp_path, tmp_path.as_uri():
         assert "larger than 1GiB" in show(place, status=1)
-    assert stored_spec(pyarrow.fs.LocalFileSystem(), str(tmp_path)) is None
-    assert "larger than 1GiB" in said()[0]
+    with pytest.raises(raygpu.GpuRequestError, match="larger than 1GiB"):
+        earlier_settings((pyarrow.fs.LocalFileSystem(), str(tmp_path)))
 
 
 @pytest.mark.parametrize(
@@ -171,7 +173,7 @@ def test_the_spec_is_stored_before_anything_runs_and_any_name_is_kept(tmp_path, 
     name, spec = os.fsdecode(b"caf\xe9"), GpuSpec(device_ids=[3], gpu_memory="1GiB")
     reporter = Reporter(spec)
     reporter.keep_in(storage, str(tmp_path))
-    assert stored_spec(storage, str(tmp_path)) == spec
+    assert earlier_settings((storage, str(tmp_path)))[0] == spec
     reporter.emit(judged(name, faults=(Fault(Finding("cuda-error", name, name)),)))
     reporter.close(None)
     assert GpuReport.parse((tmp_path / FILE_NAME).read_bytes()) == reporter.report
@@ -179,9 +181,54 @@ def test_the_spec_is_stored_before_anything_runs_and_any_name_is_kept(tmp_path, 
     assert "trial caf?" in show(tmp_path)
 
 
-def test_a_restore_that_finds_no_spec_says_so(tmp_path, said):
-    assert stored_spec(pyarrow.fs.LocalFileSystem(), str(tmp_path)) is None
-    assert said()[0].startswith("found no spec of the earlier run, as there is no")
+@pytest.mark.parametrize("state", ['{"raygpu_refuses_plain_ray": true}', '{"raygpu/device": 2}'])
+@pytest.mark.parametrize("text", [None, "{", '{"format_version": 99}'], ids=["missing", "damaged", "newer"])
+def test_a_restore_that_cannot_read_its_allow_list_stops(tmp_path, text, state):
+    (tmp_path / "experiment_state-1.json").write_text(state)
+    if text:
+        (tmp_path / FILE_NAME).write_text(text)
+    with pytest.raises(raygpu.GpuRequestError, match=r"(?s)^\[unreadable-report\].*resources="):
+        earlier_settings((pyarrow.fs.LocalFileSystem(), str(tmp_path)))
+
+
+def test_a_sweep_that_plain_ray_began_or_that_does_not_exist_yet_has_no_allow_list_to_lose(tmp_path):
+    (tmp_path / "experiment_state-1.json").write_text("{}")
+    for folder in tmp_path, tmp_path / "new":
+        assert earlier_settings((pyarrow.fs.LocalFileSystem(), str(folder)))[0] is None
+
+
+@pytest.mark.parametrize(
+    ("stored", "is_from_0_2", "restored"),
+    [(2, True, None), (5, True, 5), (0, True, 0), (2, False, 2), (None, False, None)],
+)
+def test_a_restore_tells_the_users_max_restarts_from_the_old_default(tmp_path, stored, is_from_0_2, restored):
+    data = Reporter(GpuSpec(max_restarts=stored)).report.model_dump(
+        exclude={"explicit_max_restarts"} if is_from_0_2 else None
+    )
+    (tmp_path / FILE_NAME).write_text(json.dumps(data))
+    assert earlier_settings((pyarrow.fs.LocalFileSystem(), str(tmp_path)))[0].max_restarts == restored
+
+
+def test_fields_and_codes_of_a_later_release_open_and_outlast_a_restored_run(tmp_path, said):
+    data = report(attempt(1)).model_dump()
+    data["spec"] |= {"device_ids": [2], "power_limit": 300}
+    data["attempts"][0] |= {"watts": 70, "findings": [{"code": "<too-hot>", "found": "90 C", "fix": "cool", "xid": 3}]}
+    (tmp_path / FILE_NAME).write_text(json.dumps({**data, "cluster": "north"}))
+    assert "[<too-hot>] A later raygpu found a fault" in show(tmp_path)
+    show(tmp_path, "--html", tmp_path / "page.html")
+    assert "<too-hot>" not in (tmp_path / "page.html").read_text()
+    assert earlier_settings((pyarrow.fs.LocalFileSystem(), str(tmp_path)))[0].device_ids == (2,)
+    assert "power_limit" in said()[-1]
+    write(tmp_path)
+    kept = json.loads((tmp_path / FILE_NAME).read_text())
+    (finding,) = kept["attempts"][0]["findings"]
+    assert (kept["cluster"], kept["attempts"][0]["watts"], finding["code"]) == ("north", 70, "<too-hot>")
+
+
+@pytest.mark.parametrize("code", ["gpu-unused", "kernel-error", "out-of-memory", "device-warning", "stalled"])
+def test_the_summary_does_not_put_the_users_own_error_down_to_a_gpu(code):
+    failed = attempt(1).model_copy(update={"outcome": "failed", "findings": [Finding(code, "", "")]})
+    assert not [line for line in report(failed).summary() if code in line]
 
 
 def write(folder, storage=None):

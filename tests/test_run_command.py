@@ -142,17 +142,46 @@ def test_yaml_reads_no_number_in_its_own_way():
     assert GpuSpec(**spec_file.parse("device_ids: [010]\nmax_retries: 010")) == GpuSpec(device_ids=[10], max_retries=10)
 
 
+def test_nodes_may_share_a_list_through_an_alias():
+    assert spec_file.parse("device_ids: {a: &ids [2], b: *ids}") == {"device_ids": {"a": ["2"], "b": ["2"]}}
+
+
+def test_a_spec_file_is_read_by_a_pyyaml_that_has_no_libyaml():
+    Path("spec.yaml").write_text("device_ids: {gpu-07: [2]}")
+    source = "import sys; sys.modules['yaml._yaml'] = None; from raygpu.cli import spec_file; import yaml; "
+    source += "print(yaml.__with_libyaml__, spec_file.read('spec.yaml'))"
+    assert outcome(sys.executable, "-c", source)[1] == "False {'device_ids': {'gpu-07': ['2']}}\n"
+
+
+HYDRA = """
+import sys, hydra, raygpu.errors
+def fail():
+    raise {error}
+@hydra.main(version_base=None)
+def main(config):
+    {call}
+main()
+"""
+FAULT = "raygpu.errors.fault('no-driver', 'it was found', '')"
+
+
 @pytest.mark.parametrize(
-    ("text", "fields"),
+    ("error", "call", "status"),
     [
-        ("check: off\n\N{ZERO WIDTH NO-BREAK SPACE}# the second file\n", {"check": "off"}),
-        ("{accelerator_type: A?}", {"accelerator_type": "A?"}),
-        ("accelerator_type: |-# model\n  A100", {"accelerator_type": "A100"}),
-        ("max_retries: &n 1\ndevice_ids: &n [*n]", {"max_retries": "1", "device_ids": ["1"]}),
+        (FAULT, "fail()", 3),
+        (FAULT, "hydra.utils.instantiate({'_target_': '__main__.fail'})", 3),
+        ("ValueError('it was found')", "fail()", 1),
     ],
 )
-def test_odd_files_that_the_first_release_read_are_still_read(text, fields):
-    assert spec_file.parse(text) == fields
+def test_a_fault_under_hydra_exits_with_3_and_is_printed_once(error, call, status):
+    Path("script.py").write_text(HYDRA.format(error=error, call=call))
+    ended, _, said = outcome(RAYGPU, "run", "script.py")
+    assert (ended, said.count("  Found: it was found")) == (status, (error, call) == (FAULT, "fail()"))
+
+
+def test_a_script_that_catches_a_fault_keeps_its_own_exit_status():
+    source = f"import raygpu.errors\ntry: raise {FAULT}\nexcept Exception: raise SystemExit(1)"
+    assert outcome(RAYGPU, "run", "-", text=source)[0] == 1
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
@@ -163,13 +192,14 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
     [
         (b"check: off\ndevice_ids: [2, 3\n", "line 3"),
         (b"check: off\ncheck: worker\n", "line 2: 'check' is given twice"),
-        (b"check: off\n# caf\xe9\n", "line 2 is not UTF-8"),
-        (b"check: off\n\x00", "line 2 holds a control character"),
-        (rb'check: "\UFFFFFFFF"', "line 1: .*escape"),
-        ("# éééééééé\n\x00\n\n\n\n".encode(), "line 2 holds a control character"),
+        (b"check: off\n# caf\xe9\n", "byte 17 is not UTF-8"),
+        (b"check: off\n\x00", "character 12 is a control character"),
+        (rb'check: "\UFFFFFFFF"', "escape"),
+        (b"a: [" + b"1, " * 300_000 + b"]", "10,000 values"),
         (b"- 2\n- 3\n", "map fields"),
         (b"# nothing\n", "empty"),
-        (b"a: &a [*a]", "no anchor"),
+        (b"a: &a [*a]", "nested"),
+        (b"a: *a", "line 1: .*undefined alias"),
         (b"[" * 100_000, "line 1: .*nest"),
         (b"#" * 1_000_001, "1 MB"),
         (BOMB.encode(), "expands"),

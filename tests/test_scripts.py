@@ -19,7 +19,7 @@ import raygpu
 from raygpu import train, tune
 from raygpu.train._trainer import TorchTrainer
 
-GUARDED = {"TorchTrainer", "ScalingConfig", "Tuner", "with_resources", "run"}
+GUARDED = {"TorchTrainer", "ScalingConfig", "Tuner", "with_resources", "run", "PlacementGroupFactory"}
 PATHS = "train train.torch train.lightning train.huggingface.transformers tune tune.schedulers tune.search tune.stopper"
 
 

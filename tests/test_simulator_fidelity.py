@@ -47,7 +47,10 @@ def test_error_texts(sim, answers):
         assert first_sentence(text) == first_sentence(twin[code])
         devices = () if code == "hidden-gpu" else (Device("0", 0, Card(0)),)
         check = Check("key", "", "host", "node", 1, "done", 0, devices=devices)
-        assert explanations.explain(RuntimeError(text), Plan(len(devices)), check).finding.code == code
+        assert (
+            explanations.explain(RuntimeError(text), Plan(len(devices), is_on_cpu=not devices), check).finding.code
+            == code
+        )
 
 
 def test_nvml_fields(hardware, answers):

@@ -136,7 +136,7 @@ def test_zero_gpus_means_the_cpu_and_hides_the_cards(sim, cluster):
 
         note(config["log"], (raygpu.get_device().type, torch.cuda.is_available()))
 
-    trainer(None, loop, scaling_config=raygpu.train.ScalingConfig(use_gpu=False)).fit()
+    trainer({"gpus_per_worker": 0}, loop).fit()
     assert notes("log") == ["('cpu', False)"]
     assert not sim.cards()
 
@@ -217,3 +217,11 @@ def test_an_elastic_run_is_held_to_the_allowed_cards(sim, cluster):
     trainer({"device_ids": [3]}, scaling_config=ScalingConfig(num_workers=(1, 4))).fit()
     assert notes("log.devices") == ["cuda"]
     assert sim.cards() == {3}
+
+
+def test_all_counts_only_the_cards_that_pass_their_check(sim, cluster):
+    sim.change(2, kernel="ecc")
+    with pytest.warns(RayGpuWarning, match=r'(?s)device-fault.*num_workers="all"'):
+        trainer({"num_workers": "all", "device_ids": [1, 2, 3]}).fit()
+    assert (notes("log.devices"), sim.cards("compute")) == (["cuda", "cuda"], {1, 3})
+    nothing_is_reserved()

@@ -1,4 +1,5 @@
 import functools
+import json
 import os
 import signal
 import subprocess
@@ -11,10 +12,10 @@ import pyarrow.fs
 import pytest
 import ray
 from ray import tune
-from ray.tune.schedulers import ASHAScheduler, HyperBandScheduler, PopulationBasedTraining
+from ray.tune.schedulers import ASHAScheduler, HyperBandScheduler, PopulationBasedTraining, ResourceChangingScheduler
 from ray.tune.search.optuna import OptunaSearch
 from testbed import DEAD, MIB
-from workloads import compute, hold, note, notes, nothing_is_reserved, side_by_side, trial, until
+from workloads import compute, epochs, hold, note, notes, nothing_is_reserved, side_by_side, trial, until
 
 import raygpu
 from raygpu import GpuCheckError, GpuReport, GpuRequestError, RayGpuError, RayGpuWarning, gpu_tuner
@@ -135,12 +136,53 @@ def test_a_registered_name_and_tune_run_are_guarded(sim):
     assert sim.cards() == {1}
 
 
-def test_an_explicit_zero_chooses_the_cpu(sim):
+@pytest.mark.parametrize(
+    ("resources", "mask"),
+    [({"device_ids": [1, 3]}, "1,3"), ({"device_ids": "idle"}, "1,2,3"), ({"gpus_per_worker": 0}, "")],
+)
+def test_a_trial_that_reserves_no_gpu_sees_the_allowed_ones_unless_the_spec_chooses_the_cpu(sim, said, resources, mask):
     def look(config):
-        return {"mask": os.environ["CUDA_VISIBLE_DEVICES"], "gpus": len(ray.get_gpu_ids())}
+        if visible := os.environ["CUDA_VISIBLE_DEVICES"]:
+            compute()
+        return {"mask": visible, "gpus": len(ray.get_gpu_ids())}
 
-    (result,) = tuner(trainable=raygpu.tune.with_resources(look, {"cpu": 1, "gpu": 0})).fit()
-    assert (result.metrics["mask"], result.metrics["gpus"]) == ("", 0)
+    sim.change(0, foreign=[{"pid": 4242, "mib": 300}])
+    sweep = tuner({**resources, "gpu_memory": "1GiB"}, trainable=raygpu.tune.with_resources(look, {"cpu": 1, "gpu": 0}))
+    (result,) = sweep.fit()
+    assert (result.metrics["mask"], result.metrics["gpus"], sim.cards()) == (mask, 0, {1} if mask else set())
+    assert [each.code for each in sweep.gpu_report.runs[0].findings] == ["not-assigned"] * bool(mask)
+    assert any("gpu_memory" in line and "not apply to workers that reserve no GPU" in line for line in said())
+
+
+def test_a_scheduler_that_hands_out_gpus_keeps_to_the_allowed_ones(sim):
+    def look(config):
+        for _ in epochs(tune, 2):
+            note(config["log"], len(ray.get_gpu_ids()) * compute()[0].item())
+
+    trainable, tuning = tune.with_resources(look, {"cpu": 1, "gpu": 1}), {"scheduler": ResourceChangingScheduler()}
+    assert not tuner({"device_ids": [2, 3], "if_unused": "ignore"}, 1, trainable, None, tuning).fit().errors
+    assert (notes("log"), sim.cards()) == (["2.0", "4.0"], {2, 3})
+
+
+def hang_nvml():
+    import pynvml
+
+    if ray.get_runtime_context().get_actor_id():
+        pynvml.nvmlInit = pynvml.nvmlDeviceGetCount = lambda: time.sleep(600)
+
+
+class WithHungNvml(Steps):
+    def __new__(cls, *args, **kwargs):
+        hang_nvml()
+        return super().__new__(cls)
+
+
+def test_a_sweep_finishes_on_its_pinned_card_though_nvml_hangs_in_its_workers(sim):
+    uuid = json.loads(sim.path().read_text())["gpus"][2]["uuid"]
+    spec, tuning = {"device_ids": [uuid], "check_timeout_s": 8}, {"reuse_actors": True}
+    sweep = tuner(spec, 2, WithHungNvml, None, tuning, stop={"training_iteration": 1})
+    assert (sweep.fit().num_terminated, codes(sweep.gpu_report), sim.cards()) == (2, [], {2})
+    assert {each.cards[0].model for each in sweep.gpu_report.attempts} == {None}
 
 
 @pytest.mark.parametrize(
@@ -235,7 +277,7 @@ def test_a_dead_card_and_flaky_starts_cost_no_trial_and_rerun_no_bug(sim):
     nothing_is_reserved()
 
 
-def test_when_the_last_card_fails_the_sweep_stops_at_once_and_can_be_restored(sim):
+def test_when_the_last_card_stays_bad_the_sweep_stops_and_can_be_restored(sim):
     class BreakTheCard(tune.Callback):
         def on_trial_complete(self, **_):
             if not os.path.exists("mended"):
@@ -245,7 +287,7 @@ def test_when_the_last_card_fails_the_sweep_stops_at_once_and_can_be_restored(si
             return tune.Callback, ()
 
     with pytest.raises(GpuCheckError, match=r"(?s)^\[device-fault\].*gpu_tuner.restore"):
-        tuner({"device_ids": [2]}, 3, callbacks=[BreakTheCard()]).fit()
+        tuner({"device_ids": [2], "wait_timeout_s": 4}, 3, callbacks=[BreakTheCard()]).fit()
     assert started() == [0]
     nothing_is_reserved()
     sim.machine()
@@ -254,7 +296,7 @@ def test_when_the_last_card_fails_the_sweep_stops_at_once_and_can_be_restored(si
     assert started() == [0, 1, 2]
     assert sim.cards() == {2}
     assert [each.status for each in restored.gpu_report.runs] == ["failed", "finished"]
-    assert len(restored.gpu_report.attempts) == 4
+    assert sum(each.started for each in restored.gpu_report.attempts) == 3
 
 
 def test_48_trials_on_a_dead_card_make_a_handful_of_attempts(sim):
@@ -296,6 +338,13 @@ def test_a_hung_kernel_and_a_crash_are_retried(sim):
     sweep = tuner({"check_timeout_s": 3})
     assert sweep.fit().num_terminated == 1
     assert codes(sweep.gpu_report) == ["cuda-error", "check-timeout"]
+
+
+def test_the_retry_after_a_hung_check_takes_another_card(sim):
+    sim.change(0, kernel="hang")
+    sweep = tuner({"check_timeout_s": 3})
+    assert sweep.fit().num_terminated == 1
+    assert [each.cards[0].device for each in sweep.gpu_report.attempts] == [0, 1]
 
 
 def test_memory_that_comes_free_is_waited_for_and_a_full_card_names_its_holder(sim, said):

@@ -119,7 +119,7 @@ def test_out_of_memory_says_what_was_needed_what_was_free_and_who_holds_the_rest
 
 def test_cuda_in_a_worker_with_no_gpu_gets_both_ways_out(sim):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    finding = explain(raised(compute), Plan(0, role="env runner 1"), checked(0)).finding
+    finding = explain(raised(compute), Plan(0, role="env runner 1", are_runners_on_cpu=True), checked(0)).finding
     assert (finding.code, "map_location" in finding.fix, "gpus_per_env_runner" in finding.fix) == (
         "hidden-gpu",
         True,
@@ -321,3 +321,17 @@ def test_a_fresh_process_tries_the_card_and_a_start_that_fails_by_chance_is_repe
     sim.change(1, **card)
     faults = from_outside.try_cards([worker], CheckSettings(kernel_timeout_s=2), spare)
     assert [(each.finding.code, each.ray_ids) for each in faults] == [(code, ("1",)) for code in codes]
+
+
+def test_when_nvml_hangs_a_worker_waits_once_and_then_goes_on_without_it(sim):
+    check, (card, *_), calls = checked(), nvml.inventory().cards, []
+    for name in (each for each in dir(nvml.pynvml) if each.startswith(("nvmlDevice", "nvmlEvent"))):
+        setattr(nvml.pynvml, name, lambda *_: calls.append(time.sleep) or time.sleep(600))
+    for _ in range(3):  # as in a reused actor
+        events = []
+        (monitor := Monitor(Plan(1, watch_use=True), check, events.append, lambda: 0)).start()
+        monitor.raised(RuntimeError("CUDA error: uncorrectable ECC error encountered"))
+        monitor.reader.read()
+        monitor.finish("finished", conclusive=True, tries_card=True)
+        assert events[-1].cards[0].used == "unknown"
+    assert (nvml.refreshed(card), nvml.utilization(card), nvml.uuids(1), len(calls)) == (card, None, None, 1)

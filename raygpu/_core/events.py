@@ -213,7 +213,7 @@ class Signs(OfAttempt):
 
 @dataclass(frozen=True)
 class Failed(OfAttempt):
-    """The user's code raised an error that has to do with GPUs, or the kernel at the end of its work failed."""
+    """The user's code raised a GPU error or used a GPU that it had not reserved, or the kernel at its end failed."""
 
     phase: Phase
     text: str

@@ -61,7 +61,7 @@ class Inbox:
         """For trials that have run out of memory, and could have more. That counts only if they fail of it."""
         self.losses = mailbox.losses
         self._inner_trainers: dict[str, Request] = {}
-        self._may_deadlock = False
+        self._may_deadlock = self.has_inner_trainers = False
 
     def forget(self, launch: Launch) -> None:
         key = launch.plan.key
@@ -115,7 +115,7 @@ class Inbox:
             self.running.variable_set(event, launch.label(event.role))
         elif isinstance(event, InnerTrainer):
             self._inner_trainers.pop(event.key, None)
-            self._may_deadlock = True
+            self._may_deadlock = self.has_inner_trainers = True
             if event.bundles:
                 self._inner_trainers[event.key] = Request(event.bundles)
         elif self.checks.add(event, arrived):

@@ -33,7 +33,7 @@ class CheckSettings:
 
 @dataclass(frozen=True)
 class Plan:
-    """With no GPUs, the worker is to hide the cards. Workers that start together share a key, and differ in role."""
+    """Workers that start together share a key, and differ in role."""
 
     gpus: float
     mode: Literal["worker", "subprocess", "off"] = "worker"
@@ -56,6 +56,22 @@ class Plan:
     """The worker tells its load, and is told its cap, as long as it runs."""
     share: float | None = None
     """The part of a card's memory that is kept for it, where that is not what it holds in Ray."""
+
+    is_on_cpu: bool = False
+    """The spec, a flag or the fallback has chosen the CPU for the run's workers."""
+    are_runners_on_cpu: bool = False
+    """The spec or a flag has chosen it for RLlib's env runners."""
+    idle_only: bool = False
+    """The run may use only idle cards, and has claimed none that `limits` could name."""
+
+    @property
+    def hides_gpus(self) -> bool:
+        """A worker that merely reserves no GPU still sees the allowed ones, as it would in plain Ray."""
+        return not self.gpus and (self.is_on_cpu or (self.are_runners_on_cpu and self.is_runner))
+
+    @property
+    def is_runner(self) -> bool:
+        return "runner" in self.role
 
     @property
     def part_of_card(self) -> float:

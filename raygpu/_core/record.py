@@ -30,7 +30,9 @@ _STEPS_OF_AN_ATTEMPT, _STEPS_OF_A_CARD = 32, 512
 class Record:
     def __init__(self, spec: GpuSpec, versions: dict[str, str], start: float) -> None:
         self.run = RunRecord(start=start)
-        self.report = GpuReport(spec=spec, versions=versions, runs=[self.run])
+        self.report = GpuReport(
+            spec=spec, explicit_max_restarts=spec.max_restarts is not None, versions=versions, runs=[self.run]
+        )
         self._attempts: dict[AttemptId, Attempt] = {}
         self._early: dict[AttemptId, list[SessionEvent]] = {}
         """A trial can fail in its constructor, before its check has been judged."""
@@ -119,6 +121,8 @@ class Record:
     def follow(self, earlier: GpuReport) -> None:
         """Put this run after those of a stored report."""
         earlier.mark_lost(None)
+        for name, value in (earlier.model_extra or {}).items():
+            setattr(self.report, name, value)
         self.report.runs[:0] = earlier.runs
         self.report.attempts[:0] = earlier.attempts
 

@@ -106,14 +106,16 @@ class Session:
 
     def announce(self, who: str, gpus: float, request: Request | None, remark: str = "") -> None:
         """Log the plan, in one line."""
-        where = "on the CPU"
+        where = "on the CPU" if self._chose_cpu else "with no GPU reserved, as the script asks"
         if gpus == MEASURED_SHARE and request and self.spec.gpus_per_worker == "auto" and not self.spec.gpu_memory:
             where = f"packed by what they are measured to need, on {self.cluster.description(request)}"
         elif gpus and request:
             where = f"with {gpus:g} GPU{'s' * (gpus > 1)} each, on {self.cluster.description(request)}"
-        elif not (remark or self.on_cpu) and self.spec.device_ids:
-            remark = ", as was chosen, so device_ids does not apply"
         self._emit(Said(f"{who} {where}{remark}.", is_plan=True))
+
+    @property
+    def _chose_cpu(self) -> bool:
+        return self.on_cpu or self.spec.gpus_per_worker == 0
 
     def say(self, text: str) -> None:
         self._emit(Said(text))
@@ -199,6 +201,9 @@ class Session:
             mailbox=self._mailbox,
             key=key,
             stall_s=spec.stall_timeout_s or STALL_WARNING_S,
+            is_on_cpu=self._chose_cpu,
+            are_runners_on_cpu=spec.gpus_per_env_runner == 0,
+            idle_only=self.cluster.is_idle and self.cluster.limits == self.cluster.named_limits,
         )
         self._inbox.launches[key] = Launch(replace(usual, **plan), request, unit, group=group, placed_as=place)
         return self._inbox.launches[key]
@@ -223,6 +228,11 @@ class Session:
                 pass
             self.waiting.pause(0)
             launch = self.relaunch(launch)
+
+    @property
+    def has_inner_trainers(self) -> bool:
+        """Whether a trial has run a Train trainer."""
+        return self._inbox.has_inner_trainers
 
     @property
     def must_isolate(self) -> bool:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
 from types import FrameType
 
 from raygpu._devices import uuid_mask
-from raygpu._devices.mask import MASK_VARIABLES
+from raygpu._devices.mask import MASK, MASK_VARIABLES
 
 Values = Mapping[str, str | None]
 
@@ -26,6 +26,12 @@ def set_variables(values: Values) -> Callable[[], None]:
     before = {name: os.environ.get(name) for name in values}
     _write(values)
     return lambda: _write({name: old for name, old in before.items() if os.environ.get(name) == values[name]})
+
+
+def narrow_mask(allowed: Sequence[str]) -> None:
+    """Leave only these entries in CUDA_VISIBLE_DEVICES."""
+    in_sight = os.environ[MASK].split(",") if MASK in os.environ else allowed
+    set_variables({MASK: ",".join(each for each in in_sight if each in allowed)})
 
 
 def _write(values: Values) -> None:
@@ -73,7 +79,7 @@ def _hook_environ() -> None:
             for name in self.keys() - (_watched.keys() & MASK_VARIABLES):
                 del self[name]
 
-        def __reduce__(self) -> tuple[object, ...]:  # a function that mentions os.environ may be sent to a worker
-            return eval, ("__import__('os').environ",)
+        def __reduce__(self) -> tuple[object, ...]:  # copies and pickles are of Python's own class, as without raygpu
+            return object.__new__, (Environment.__base__,), vars(self)
 
     os.environ.__class__ = Environment

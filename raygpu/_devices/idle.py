@@ -11,6 +11,7 @@ from raygpu._devices.sizes import GIB, rough_size
 from raygpu.errors import listed
 
 _LOCK_FOLDER = "/tmp"  # not TMPDIR, which differs between the users and jobs that must see each other's claims
+_NVML_S = 30.0  # an old reading could show a busy card as idle
 UNEXPLAINED_USE = GIB  # the driver itself takes a few hundred MiB
 # A desktop's display server, and the MPS server, which stays when its clients have gone.
 _SERVICES = ("Xorg", "Xwayland", "gnome-shell", "gnome-remote", "kwin", "plasmashell", "nvidia-cuda-mps")
@@ -52,7 +53,7 @@ class Claims:
         """Claim up to `most` idle cards. Returns them as they are now, and why each other one was passed over."""
         taken: list[Card] = []
         reasons = []
-        for card in map(refreshed, cards):
+        for card in (refreshed(each, _NVML_S) for each in cards):
             if most is not None and len(taken) >= most:
                 break
             reason = why_busy(card, own_pids)

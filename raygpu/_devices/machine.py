@@ -34,8 +34,12 @@ class Machine:
 
     @classmethod
     def here(cls, mask: str | None, timeout_s: float | None = None) -> Machine:
-        """Give `timeout_s` in a process that nothing else would end if the driver hung."""
-        variables, inventory = context(), nvml.inventory(timeout_s)
+        """Raises `check-timeout` if NVML does not answer."""
+        return cls.with_inventory(mask, nvml.inventory(timeout_s))
+
+    @classmethod
+    def with_inventory(cls, mask: str | None, inventory: Inventory) -> Machine:
+        variables = context()
         in_kubernetes = "KUBERNETES_SERVICE_HOST" in variables
         if in_kubernetes and variables.get("NVIDIA_VISIBLE_DEVICES") != "all":  # "all" bypasses the device plugin
             inventory = replace(inventory, cards=tuple(replace(card, time_sliced=True) for card in inventory.cards))

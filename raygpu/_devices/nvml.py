@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import threading
+import time
 from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from raygpu._devices.background import in_background
 from raygpu._devices.sizes import rough_size
 from raygpu.errors import Finding, fault, printable
 
@@ -35,7 +36,11 @@ _STATES: dict[int, DriverState] = {9: "not-loaded", 12: "absent", 18: "mismatch"
 _MODES = {2: "prohibited", 3: "exclusive"}
 _NEWEST_NAMES = ("nvmlMemory_v2", "nvmlDeviceGetMPSComputeRunningProcesses", "nvmlDeviceGetMigMode")
 
+_ANSWER_S = 2.0
+_START_S = 120.0  # without persistence mode, NVML's start takes seconds for each card
 _session_pid: int | None = None
+_stuck: tuple[int, futures.Future[Any], float] | None = None
+"""The latest reading that took too long, with the process that began it, and when."""
 
 
 @dataclass(frozen=True)
@@ -101,31 +106,36 @@ class Inventory:
 
 def inventory(timeout_s: float | None = None) -> Inventory:
     """Read NVML. It ignores the mask, and does not initialise CUDA. Raises `check-timeout`."""
-    if (result := within(timeout_s, _inventory)) is None:
+    timeout_s = timeout_s or _START_S
+    if (result := ask(_inventory, timeout_s)) is None:
         raise fault("check-timeout", f"the NVIDIA driver did not list its cards within {timeout_s:g} s.", HANG_FIX)
     return result
 
 
-def refreshed(card: Card, timeout_s: float | None = None) -> Card:
+def refreshed(card: Card, timeout_s: float = _ANSWER_S) -> Card:
     """The same card, read again if NVML answers."""
-    return within(timeout_s, lambda: _reread(card)) or card
+    return ask(lambda: _reread(card), timeout_s) or card
 
 
-def within(timeout_s: float | None, read: Callable[[], _T]) -> _T | None:
-    """None if it takes too long. Unlike a hung start of CUDA, a hung call to NVML does not hold the GIL."""
-    if timeout_s is None:
-        return read()
-    result: futures.Future[_T] = futures.Future()
+def ask(read: Callable[[], _T], timeout_s: float = _ANSWER_S) -> _T | None:
+    """Call a function that reads NVML. Every reading goes through here, as any call of NVML's can hang for ever.
 
-    def run() -> None:
-        try:
-            result.set_result(read())
-        except Exception as error:
-            result.set_exception(error)
+    Returns None if it takes too long. The time for which an earlier reading has been stuck counts too, so that a hang
+    costs one wait and one thread. Unlike a hung start of CUDA, a hung call to NVML does not hold the GIL.
+    """
+    global _stuck
+    began = time.monotonic()
+    if _stuck and is_stuck() and not futures.wait([_stuck[1]], _stuck[2] + timeout_s - began).done:
+        return None
+    if (result := in_background(read, timeout_s)).done():
+        return result.result()
+    _stuck = os.getpid(), result, began
+    return None
 
-    (thread := threading.Thread(target=run, name="raygpu-nvml", daemon=True)).start()
-    thread.join(timeout_s)
-    return result.result() if result.done() else None
+
+def is_stuck() -> bool:
+    """Whether a reading that took too long has still not returned. Until it does, `refreshed` gives old figures."""
+    return _stuck is not None and _stuck[0] == os.getpid() and not _stuck[1].done()
 
 
 def uuids(timeout_s: float) -> list[str | None] | None:
@@ -135,7 +145,7 @@ def uuids(timeout_s: float) -> list[str | None] | None:
         handles = [query(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(query(_count) or 0)]
         return [handle and query(pynvml.nvmlDeviceGetUUID, handle) for handle in handles]
 
-    return within(timeout_s, read)
+    return ask(read, timeout_s)
 
 
 def old_binding() -> Finding | None:
@@ -214,8 +224,8 @@ def query(call: Callable[..., Any], *args: object) -> Any:
 
 def utilization(card: Card) -> int | None:
     """The percentage of the last moment in which some kernel was running."""
-    handle = query(handle_of, card) if _is_usable() else None
-    rates = handle and query(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    handle = ask(lambda: query(handle_of, card)) if _is_usable() else None
+    rates = handle and ask(lambda: query(pynvml.nvmlDeviceGetUtilizationRates, handle))
     return int(rates.gpu) if rates else None
 
 

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from raygpu._log import say
 if TYPE_CHECKING:
     from raygpu._driver.run import Run
     from raygpu._driver.tasks import TaskRun
+    from raygpu._ray.job import Selection
 
 
 @dataclass
@@ -24,6 +26,7 @@ class Flags:
     values: dict[str, Any] = field(default_factory=dict)
     in_trial: Callable[[], None] | None = None
     """With --train-in-tune: what hands the flags on to the trainers inside a trial."""
+    had_inner_trainer: bool = False
     in_gpu_trial: Callable[[], None] | None = None
     """What guards an algorithm that is built inside a trial."""
     on_claim: Callable[[Ids], None] | None = None
@@ -55,6 +58,8 @@ def flag_for(name: str) -> str:
 class DriverContext:
     flags: Flags = field(default_factory=Flags)
     has_run: bool = False
+    of_init: tuple[tuple[str, str], Selection] | None = None
+    """The connection to Ray that `raygpu.init` last made, and the GPUs that it was told to use."""
     named_a_trainer: bool = False
     """As unguarded."""
     lasting_runs: dict[Run, weakref.ref[object]] = field(default_factory=dict)
@@ -65,6 +70,7 @@ class DriverContext:
     """The guard of the latest job's plain tasks and actors."""
     task_pids: dict[str, deque[int]] = field(default_factory=dict)
     """By node id, the latest processes that it has checked."""
+    is_in_ray_init: ContextVar[bool] = field(default_factory=lambda: ContextVar("raygpu calls ray.init", default=False))
     starting_ray: threading.RLock = field(default_factory=threading.RLock)
     starting_cuda: threading.Lock = field(default_factory=threading.Lock)
     """Local learners start one at a time, as the first fixes the cards that the process can reach."""

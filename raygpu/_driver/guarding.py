@@ -49,3 +49,6 @@ def guard_job(spec: GpuSpec) -> None:
 def tasks_report() -> GpuReport | None:
     """The record of the plain tasks and actors that `raygpu.init(guard_tasks=True)` has guarded so far."""
     return driver.tasks.run.reporter.report if driver.tasks else None
+
+
+tasks_report.__module__ = "raygpu"

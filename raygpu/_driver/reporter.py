@@ -25,23 +25,6 @@ _HEARTBEAT_S = 15.0
 _SAVE_SHARE = 0.01  # of the run's time at most, so that the cost stays linear however long the report grows
 
 
-def stored_spec(filesystem: Any, folder: str) -> GpuSpec | None:
-    """The spec that a restored run takes from a folder's report. Either way, a line says what applies."""
-    file = ReportFile(filesystem, folder)
-    try:
-        report, reason = file.read(), f"there is no {file.path}"
-    except Exception as error:  # file systems raise what they like
-        report, reason = None, f"{file.path} cannot be read: {error}"
-    if report is None:
-        say(
-            f"found no spec of the earlier run, as {reason}. Restoring with the default spec, which allows any card; "
-            "pass resources= to restore() to pin the run."
-        )
-        return None
-    say(f"restoring with the earlier run's {report.spec!r}.")
-    return report.spec
-
-
 class Reporter:
     def __init__(self, spec: GpuSpec) -> None:
         versions = {"raygpu": raygpu.__version__, "ray": ray.__version__, "python": platform.python_version()}

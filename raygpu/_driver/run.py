@@ -43,6 +43,10 @@ class Run:
     def __init__(self, settings: Settings, *, is_of_tasks: bool = False) -> None:
         self.settings, self.spec = settings, settings.spec
         self.reporter = Reporter(self.spec)
+        of_init = start.selection_of_init()
+        self._inherited = None if of_init else settings.earlier_selection
+        if selection := of_init or self._inherited:
+            self.reporter.report.init_spec = GpuSpec(**vars(selection))
         self.interrupted = False
         self.last_error: BaseException | None = None
         """For a run that outlives its call: how its latest step ended."""
@@ -63,7 +67,7 @@ class Run:
         self._connection = start.connection()
         self._mailbox = mailbox or Mailbox()
         self.in_ray.callback(self._mailbox.close)
-        pool = Pool(self.spec, DriverMask.here(driver.flags.inherited), driver.task_pids)
+        pool = Pool(self.spec, DriverMask.here(driver.flags.inherited), driver.task_pids, self._inherited)
         self.in_ray.callback(pool.close)
         self.cluster = Cluster(self.spec, pool, self.reporter.emit, driver.flags.on_claim)
         self.in_ray.callback(self.cluster.watch.close)
@@ -75,6 +79,12 @@ class Run:
         for node_id, each in pool.surveys.items():
             self.session.running.saw_cards(node_id, each.machine.host, each.cards.values())
         return self.session
+
+    def announce(self, who: str, gpus: float, request: Request | None, remark: str = "") -> None:
+        """Log the plan, and any setting that it has no use for."""
+        self.session.announce(who, gpus, request, remark)
+        if not ((request and request.gpus) or self.session.on_cpu):
+            self.settings.name_unused_without_gpus()
 
     def session_elsewhere(self) -> Callable[[], Session]:
         """What opens this run's session in another process. `receive` brings its events here."""

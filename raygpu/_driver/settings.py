@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from raygpu._devices.mask import MASK
-from raygpu._driver.context import driver
+from raygpu._driver.context import driver, flag_for
+from raygpu._log import say
 from raygpu.errors import RayGpuError, fault
 from raygpu.spec import GpuSpec, Resources, as_spec
 
+if TYPE_CHECKING:
+    from raygpu._ray.job import Selection
+
 TASK_FIELDS = "check if_unused max_retries check_timeout_s memory_wait_s wait_timeout_s".split()
 """Those of a spec that apply to plain tasks and actors, which say for themselves what they need."""
-CHOSEN_ZERO = -0.0
-"""Zero GPUs that the user wrote in an RLlib config. It survives copying, and adds nothing to a checkpoint."""
 
 
-def is_chosen_zero(value: object) -> bool:
-    return repr(value) == repr(CHOSEN_ZERO)
+ALLOW_LISTS = ["device_ids", "exclude_device_ids"]
+_FOR_GPU_WORKERS = (
+    "accelerator_type gpu_memory fallback check if_unused max_retries max_restarts stall_timeout_s memory_wait_s"
+).split()
 
 
 def conflict(found: str, fix: str) -> RayGpuError:
@@ -27,6 +30,9 @@ def conflict(found: str, fix: str) -> RayGpuError:
 
 class Settings:
     """A run's spec, and the means to settle a field that Ray's config may have said too."""
+
+    earlier_selection: Selection | None = None
+    """For a restored sweep, what `raygpu.init` was given before. It holds unless this job's `raygpu.init` says."""
 
     def __init__(self, resources: Resources, forced: Mapping[str, Any] | None = None) -> None:
         self.spec = as_spec(resources)
@@ -53,6 +59,23 @@ class Settings:
         if (value := getattr(self.spec, name)) is not None:
             raise conflict(f"the spec says {name}={value!r}, but {reason}.", fix)
 
+    def name_unused(self, names: Iterable[str], work: str) -> None:
+        """Say which of these fields have been set, though they mean nothing to this work."""
+        given = self.spec.model_dump(include={*names}, exclude_defaults=True)
+        say_unused([flag_for(name) if name in driver.flags.values else name for name in given], work)
+
+    def name_unused_without_gpus(self) -> None:
+        """For a run that reserves no GPU."""
+        is_hidden = self.spec.gpus_per_worker == 0
+        self.name_unused([*_FOR_GPU_WORKERS, *ALLOW_LISTS * is_hidden], "workers that reserve no GPU")
+        if self.spec.num_workers == "all":
+            say('num_workers="all" counts GPUs, so without them it means one worker.')
+
+
+def say_unused(settings: Sequence[str], work: str) -> None:
+    if settings:
+        say(f"{', '.join(settings)} {'does' if len(settings) == 1 else 'do'} not apply to {work}.")
+
 
 def refuse_misspelt(names: Iterable[str]) -> None:
     """Ray takes {"gpus": 1} for a custom resource, and waits for ever for a node that has it."""
@@ -62,12 +85,3 @@ def refuse_misspelt(names: Iterable[str]) -> None:
                 f"Ray takes {name!r} for a custom resource that no node has.",
                 f'write "{match[1].upper()}", or set {match[1].lower()}s_per_worker in the spec.',
             )
-
-
-def refuse_mask_in(runtime_env: Mapping[str, Any] | None, where: str) -> None:
-    if (mask := ((runtime_env or {}).get("env_vars") or {}).get(MASK)) is not None:
-        raise fault(
-            "bad-mask",
-            f"{where} sets {MASK}={mask!r}. Ray's accounting does not see that, so cards would be booked twice.",
-            "take it out, and name the cards in device_ids.",
-        )

@@ -22,7 +22,8 @@ from raygpu._devices.mask import MASK, is_clean, meaning
 from raygpu._devices.nvml import Card
 from raygpu._driver import guarding
 from raygpu._driver.context import driver
-from raygpu._driver.settings import conflict, refuse_mask_in
+from raygpu._driver.runtime_env import refuse_mask_in_job, without_mask
+from raygpu._driver.settings import conflict
 from raygpu._log import say
 from raygpu._placement import allow_list
 from raygpu._placement.idle import idle_text
@@ -53,7 +54,19 @@ def init(
     """
     spec = GpuSpec(device_ids=device_ids, exclude_device_ids=exclude_device_ids, wait_timeout_s=wait_timeout_s)
     chosen = Selection(spec.device_ids, spec.exclude_device_ids)
-    return start(chosen, ray_init_arguments, wait_s=spec.wait_timeout_s, guard_tasks=guard_tasks)
+    context = start(chosen, ray_init_arguments, wait_s=spec.wait_timeout_s, guard_tasks=guard_tasks)
+    if chosen:
+        driver.of_init = connection(), chosen
+    return context
+
+
+init.__module__ = "raygpu"
+
+
+def selection_of_init() -> Selection:
+    """What `raygpu.init` was given for the Ray that is running now."""
+    is_current = driver.of_init and ray.is_initialized() and driver.of_init[0] == connection()
+    return driver.of_init[1] if driver.of_init and is_current else Selection()
 
 
 def start(
@@ -62,24 +75,42 @@ def start(
     timeout_s: float | None = None,
     wait_s: float | None = None,
     guard_tasks: bool | Resources = False,
+    ray_init: Callable[..., Any] | None = None,
 ) -> Any:
-    """`timeout_s` is a run's check_timeout_s, and `wait_s` limits the wait for an idle card."""
+    """`timeout_s` is a run's check_timeout_s, and `wait_s` limits the wait for an idle card.
+
+    Ray is started through `ray_init`, or else through whatever `ray.init` is now. That may be a script's own wrapper,
+    which may lead here again.
+    """
     hooks.require(private.HOOKS)
+    if driver.is_in_ray_init.get():
+        rays = hooks.find(private.INIT)
+        return (ray_init or getattr(rays, "raygpu_original", rays))(**arguments)
     spec = guarding.spec_for(guard_tasks, wait_s)
     with task_context.starting:
-        context = _start(chosen, arguments, timeout_s, wait_s, is_guarded=bool(spec))
+        token = driver.is_in_ray_init.set(True)
+        try:
+            context = _start(chosen, arguments, ray_init or ray.init, timeout_s, wait_s, is_guarded=bool(spec))
+        finally:
+            driver.is_in_ray_init.reset(token)
         if spec:
             guarding.guard_job(spec)
     return context
 
 
 def _start(
-    chosen: Selection, arguments: dict[str, Any], timeout_s: float | None, wait_s: float | None, *, is_guarded: bool
+    chosen: Selection,
+    arguments: dict[str, Any],
+    ray_init: Callable[..., Any],
+    timeout_s: float | None,
+    wait_s: float | None,
+    *,
+    is_guarded: bool,
 ) -> Any:
-    ray_init = getattr(ray.init, "raygpu_original", ray.init)  # under `raygpu run`, ray.init leads here
     from_flags = GpuSpec(**driver.flags.values)
     chosen = _overridden(chosen, from_flags, arguments)
-    refuse_mask_in(arguments.get("runtime_env"), "runtime_env")
+    if arguments.get("runtime_env"):
+        arguments = {**arguments, "runtime_env": without_mask(arguments["runtime_env"], "runtime_env")}
     if str(arguments.get("address") or os.environ.get("RAY_ADDRESS")).startswith("ray://"):
         raise _client_error()
     if ray.is_initialized() and not arguments.get("ignore_reinit_error"):
@@ -132,7 +163,7 @@ def ensure_running(spec: GpuSpec) -> None:
             # Idle cards are picked for each run, and an attached cluster is narrowed for this run only.
             chosen = Selection(None if spec.device_ids == "idle" else spec.device_ids, spec.exclude_device_ids)
             start(Selection() if private.would_attach({}) else chosen, {}, spec.check_timeout_s)
-    refuse_mask_in(ray.get_runtime_context().runtime_env, "the job's runtime_env")
+    refuse_mask_in_job(ray.get_runtime_context().runtime_env)
 
 
 def connection() -> tuple[str, str]:
@@ -174,13 +205,15 @@ def _start_cluster(
         with private.first_card_is(cards[0].name if cards else None):
             context = ray_init(**_advertising(arguments, machine, cards, pinned))
         machine = replace(numbering.as_the_job_knows(machine), mask=os.environ.get(MASK))
-    if rewrite:
+    is_own_cluster = private.started_here()  # a script's wrapper around ray.init may have joined one instead
+    if rewrite and is_own_cluster:
         numbering.remember(dict(zip((machine.mask or "").split(","), (card.uuid for card in cards), strict=False)))
-    uuids = numbering.uuids_of_ray_ids(machine, ask_cuda=False)
+    uuids = numbering.uuids_of_ray_ids(machine, ask_cuda=False) if is_own_cluster else {}
     if pinned or not driver.flags.inherited:  # or else `raygpu run` has a narrower mask in place
         undoing.callback(set_variables(variables))
         undoing.callback(uuid_mask.bind(uuids, machine))
-    if chosen != Selection() and not pinned:  # NVML shows no card: the run will say why, or go by Ray's ids
+    # Where NVML shows no card, the run will say why, or go by Ray's ids.
+    if chosen and not (pinned and is_own_cluster):
         job.set_for_job(chosen)
     return context
 

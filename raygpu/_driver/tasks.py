@@ -19,10 +19,10 @@ import ray
 from raygpu._core.capacity import one_card
 from raygpu._core.events import Said, Warned
 from raygpu._core.tasks.dispatcher import Dispatcher
-from raygpu._driver.context import driver
+from raygpu._driver.context import driver, flag_for
 from raygpu._driver.rays_lines import RaysLines
 from raygpu._driver.run import Run
-from raygpu._driver.settings import Settings
+from raygpu._driver.settings import ALLOW_LISTS, TASK_FIELDS, Settings, say_unused
 from raygpu._log import say
 from raygpu._ray import store
 from raygpu._ray.shipping import store_package
@@ -152,6 +152,8 @@ class TaskRun:
         cards = "idle cards" if self.run.cluster.is_idle else self.run.cluster.description(one_card())
         self.run.reporter.emit(Said(f"GPU tasks and actors run on {cards}.", is_plan=True))
         say(f"their report is in {folder}")
+        others = [name for name in driver.flags.values if name not in (*TASK_FIELDS, *ALLOW_LISTS)]
+        say_unused(list(map(flag_for, others)), "plain tasks and actors, which Ray's own options govern")
 
     def _await_detached(self) -> None:
         """Detached work outlives the job, but only once Ray has it."""

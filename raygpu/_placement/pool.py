@@ -61,7 +61,14 @@ class Pool:
     Each request may have its own model of card, so most answers are for a request.
     """
 
-    def __init__(self, spec: GpuSpec, mask: DriverMask, own_pids: dict[str, deque[int]] | None = None) -> None:
+    def __init__(
+        self,
+        spec: GpuSpec,
+        mask: DriverMask,
+        own_pids: dict[str, deque[int]] | None = None,
+        inherited: Selection | None = None,
+    ) -> None:
+        """`inherited` stands in for a job that has no selection of its own."""
         self._spec = spec
         self.own_pids = {} if own_pids is None else own_pids
         """By node id, the latest processes of the job's guarded tasks."""
@@ -80,7 +87,7 @@ class Pool:
         self.surveys: dict[str, NodeCards] = {}
         self.warnings: list[Finding] = []
         """What is doubtful in exclude_device_ids."""
-        given = job.of_job(), Selection(spec.device_ids, spec.exclude_device_ids)
+        given = job.of_job() or inherited or Selection(), Selection(spec.device_ids, spec.exclude_device_ids)
         self.claimed = Claimed() if any(each.device_ids == "idle" for each in given) else None
         self._unverified = given[0].limits + [each for each in given[1].limits if each not in given[0].limits]
         here = ray.get_runtime_context().get_node_id()

@@ -21,6 +21,9 @@ class Selection:
     device_ids: DeviceIds | None = None
     exclude_device_ids: Pin | None = None
 
+    def __bool__(self) -> bool:
+        return self != Selection()
+
     @property
     def limits(self) -> list[Limit]:
         """Without "idle", which names no card."""

@@ -18,6 +18,7 @@ HEAD_RESOURCE = "node:__internal_head__"
 HEAD_IN_A_GROUP = f"{HEAD_RESOURCE}_group_"
 """How the name of that resource begins once a placement group holds it."""
 
+INIT = "ray._private.worker:init"
 _FIND_ADDRESS = "ray._private.services:canonicalize_bootstrap_address"
 _NODE = "ray._private.worker:_global_node"
 _FREE = "ray._private.state:available_resources_per_node"
@@ -29,6 +30,7 @@ _NVIDIA = "ray._private.accelerators.nvidia_gpu:NvidiaGPUAcceleratorManager"
 _MODEL = f"{_NVIDIA}._gpu_name_to_accelerator_type"
 _HOST_MEMORY = "ray._common.utils:get_system_memory", "ray._private.utils:get_used_memory"
 HOOKS = (
+    INIT,
     *_HOST_MEMORY,
     _FIND_ADDRESS,
     _NODE,

@@ -27,23 +27,29 @@ T = TypeVar("T")
 # Runs in the receiving process, before anything of raygpu's is unpickled there. An installed copy is used only if
 # every file is the same. The archive is a file with no name, at a path that child processes can open too.
 _UNPACK = """
-import importlib.util, os, sys, tempfile, zlib
+import importlib.util, os, socket, sys, tempfile, zlib
 
-def is_installed():
-    found = importlib.util.find_spec("raygpu")
-    if not (found and found.origin and importlib.util.find_spec("pynvml") and importlib.util.find_spec("wrapt")):
-        return False
-    home = os.path.dirname(os.path.dirname(found.origin))
+def is_the_same(found):
     try:
+        home = os.path.dirname(os.path.dirname(found.origin))
         return all(zlib.crc32(found.loader.get_data(os.path.join(home, name))) == crc for name, crc in checksums)
-    except OSError:
+    except (OSError, AttributeError, TypeError):
         return False
 
-if "raygpu" not in sys.modules and not is_installed():
-    with tempfile.TemporaryFile() as file:
-        file.write(archive)
-        path = f"/proc/{os.getpid()}/fd/{os.dup(file.fileno())}"
-    sys.path[:] = [path, *sys.path, f"{path}/last"]
+if (loaded := sys.modules.get("raygpu")) is None:
+    found, *needed = map(importlib.util.find_spec, ("raygpu", "pynvml", "wrapt"))
+    if not (all(needed) and is_the_same(found)):
+        with tempfile.TemporaryFile() as file:
+            file.write(archive)
+            path = f"/proc/{os.getpid()}/fd/{os.dup(file.fileno())}"
+        sys.path[:] = [path, *sys.path, f"{path}/last"]
+elif getattr(loaded, "_raygpu_fingerprint", None) != fingerprint and not is_the_same(loaded.__spec__):
+    raise ImportError(
+        f"The driver has raygpu {version}, and this worker on {socket.gethostname()} had already imported a different "
+        f"raygpu {getattr(loaded, '__version__', 'of unknown version')} from {loaded.__file__}. "
+        "Install the same raygpu on every node."
+    )
+importlib.import_module("raygpu")._raygpu_fingerprint = fingerprint
 """
 
 
@@ -53,7 +59,9 @@ def _contents() -> dict[str, Any]:
     loader = raygpu.__spec__.loader
     data = Path(loader.archive).read_bytes() if isinstance(loader, zipimport.zipimporter) else _zipped()
     files = zipfile.ZipFile(io.BytesIO(data)).infolist()
-    return {"archive": data, "checksums": [(f.filename, f.CRC) for f in files if f.filename.startswith("raygpu/")]}
+    checksums = [(f.filename, f.CRC) for f in files if f.filename.startswith("raygpu/")]
+    fingerprint = vars(raygpu)["_raygpu_fingerprint"] = zlib.crc32(repr(checksums).encode())
+    return {"archive": data, "checksums": checksums, "fingerprint": fingerprint, "version": raygpu.__version__}
 
 
 def _zipped() -> bytes:
@@ -90,9 +98,18 @@ def shipped(content: T) -> T:
     return cast(T, _Parcel(content))
 
 
+def shipping_base() -> type:
+    """An empty class to go first among the bases of a class that is pickled by value.
+
+    The bases are unpickled in their order. So this one brings raygpu's code before the user's class can import
+    whichever raygpu the worker has installed.
+    """
+    return type("BringsRayGpu", (), {"_raygpu_code": shipped(None), "__module__": __name__})
+
+
 _FROM_STORE = """
 import sys
-if "raygpu" not in sys.modules:
+if getattr(sys.modules.get("raygpu"), "_raygpu_fingerprint", None) != fingerprint:
     import pickle
     from ray.experimental.internal_kv import _internal_kv_get
     exec(*pickle.loads(_internal_kv_get(key, namespace=namespace)))
@@ -101,9 +118,9 @@ if "raygpu" not in sys.modules:
 
 def store_package() -> str:
     """Put raygpu's code in Ray's store, for what is sent too often to carry it. Returns the Python that fetches it."""
-    key = f"package/{zlib.crc32(repr(_contents()['checksums']).encode())}"
+    key = f"package/{(fingerprint := _contents()['fingerprint'])}"
     store.put_bytes(key, pickle.dumps((_UNPACK, _contents())))
-    return f"key, namespace = {key!r}, {store.NAMESPACE!r}{_FROM_STORE}"
+    return f"key, namespace, fingerprint = {key!r}, {store.NAMESPACE!r}, {fingerprint}{_FROM_STORE}"
 
 
 def named_like(base: type, subclass: type[T]) -> type[T]:

@@ -156,7 +156,7 @@ def _has_other_cards(ray_ids: tuple[str, ...]) -> bool:
     """Ray reuses a process for tasks on any card, and CUDA keeps to those that it saw first."""
     if not (tied := libcuda.initialised_uuids()):
         return False
-    uuids = numbering.uuids_of_ray_ids(numbering.this_node(), ask_cuda=False)
+    uuids = numbering.uuids_of_ray_ids(numbering.this_node_despite_a_hang(), ask_cuda=False)
     own = {uuids.get(each) or "" for each in ray_ids}
     is_reached = own <= set(tied) if private.leaves_mask_alone() else own == set(tied)
     return all(each.startswith("GPU-") for each in own) and not is_reached

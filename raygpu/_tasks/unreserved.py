@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import socket
 import sys
 import threading
 import time
@@ -19,9 +18,9 @@ from raygpu._devices.mask import MASK
 from raygpu._ray import private, store
 from raygpu._tasks import to_driver
 from raygpu._worker import torch_private
-from raygpu.errors import Finding
 
 _SLOW_S, _FAST_S, _FAST_FOR_S = 1.0, 0.02, 5.0
+_FIX = "ask for it with num_gpus=1, or a share such as 0.25, in @ray.remote, .options() or Ray Data's map_batches."
 
 
 def confine() -> None:
@@ -42,8 +41,7 @@ def confine() -> None:
         to_driver.tell("mask", f"a task or actor sets {MASK} to cards that the job may not use. That is ignored.")
         return False
 
-    in_sight = os.environ[MASK].split(",") if MASK in os.environ else allowed
-    environment.set_variables({MASK: ",".join(each for each in in_sight if each in allowed)})
+    environment.narrow_mask(allowed)
     environment.watch([MASK], accept)
 
 
@@ -56,21 +54,11 @@ def watch() -> None:
 
 def _allowed_ids() -> list[str] | None:
     """Ray's ids on this node. None if the job names no cards, or NVML shows none."""
-    from raygpu._devices.idle import why_busy
     from raygpu._ray import job
-    from raygpu._worker import assignment, numbering
+    from raygpu._worker import unreserved
 
-    if (chosen := job.of_job()) == job.Selection():
-        return None
-    machine = numbering.this_node(10)
-    uuids = numbering.uuids_of_ray_ids(machine)
-    is_allowed, cards = assignment.allow_list(chosen.limits), numbering.cards_of(machine, list(uuids), uuids)
-    ids = [
-        ray_id
-        for ray_id, card in zip(uuids, cards, strict=True)
-        if is_allowed(card) and not (chosen.device_ids == "idle" and why_busy(card) and not job.was_idle(card))
-    ]
-    return ids if uuids else None
+    chosen = job.of_job()
+    return unreserved.allowed_ids(chosen.limits, idle_only=chosen.device_ids == "idle") if chosen else None
 
 
 class _Watch:
@@ -101,26 +89,9 @@ class _Watch:
             self._woken.wait(_FAST_S if time.monotonic() < self._fast_until else _SLOW_S)
             self._woken.clear()
             with contextlib.suppress(Exception):
-                if libcuda.is_loaded() and not self._has_reserved() and _computes():
-                    self._is_over = True
-                    to_driver.warn(_finding())
+                if libcuda.is_loaded() and not self._has_reserved():
+                    from raygpu._worker import unreserved
 
-
-def _computes() -> bool:
-    """Asking torch for a card's name starts CUDA too. Of other libraries, only their context can be seen."""
-    from raygpu._worker import driver_api, probe
-
-    if probe.is_started():
-        ordinals = range(sys.modules["torch"].cuda.device_count())
-        return any(probe.allocator(each, "allocation").get("allocated") for each in ordinals)
-    return any(map(driver_api.has_context, range(len(libcuda.initialised_uuids() or ()))))
-
-
-def _finding() -> Finding:
-    return Finding(
-        "not-assigned",
-        "a task or actor that reserved no GPU computes on one. Ray may give that card to other work.",
-        "ask for it with num_gpus=1, or a share such as 0.25, in @ray.remote, .options() or Ray Data's map_batches.",
-        socket.gethostname(),
-        worker=f"pid {os.getpid()}",
-    )
+                    if unreserved.computes():
+                        self._is_over = True
+                        to_driver.warn(unreserved.finding(_FIX))

@@ -21,7 +21,7 @@ from raygpu._devices import nvml
 from raygpu._devices.environment import set_variables
 from raygpu._devices.mask import MASK
 from raygpu._ray import private
-from raygpu._worker import assignment, launchers, numbering, probe, variables, work
+from raygpu._worker import assignment, launchers, numbering, probe, unreserved, variables, work
 from raygpu._worker.context import Passed, context
 from raygpu._worker.cuda_check import CudaCheck
 from raygpu._worker.monitor import Monitor
@@ -31,7 +31,6 @@ from raygpu.errors import RayGpuError
 _THREAD = "a thread"
 _REPEAT_S = 1.0  # calls that follow each other within this time are told as one
 _SLOW_S = 0.25
-_NVML_S = 2.0
 
 
 class CheckFailed(Exception):
@@ -82,13 +81,17 @@ def check(plan: Plan, progress: Callable[[], int] = lambda: 0, *, is_repeat: boo
     if context.variables:
         context.variables.restore()
     was_started = probe.is_started()
+    own_ids: list[str] | None = []
     if plan.gpus:
         with _Check(plan, earlier) as checking:
             verdict = checking.run()
         context.verdicts.append(verdict)
-    else:
+        own_ids = [each.ray_id for each in verdict.devices]
+    elif plan.hides_gpus:
         set_variables({MASK: ""})
         verdict = opening(plan)
+    else:
+        own_ids, verdict = unreserved.confine(plan.limits, idle_only=plan.idle_only), opening(plan)
     if not verdict.faults:
         context.cap = context.cap if earlier else plan.settings.cap
         tell = functools.partial(post, plan)
@@ -101,7 +104,8 @@ def check(plan: Plan, progress: Callable[[], int] = lambda: 0, *, is_repeat: boo
         launchers.refuse_lightnings()
         context.variables = variables.Watch(
             lambda name, value: post(plan, VariableSet(plan.key, plan.role, name, value)),
-            context.passed.devices,
+            own_ids,
+            is_reserved=bool(plan.gpus),
             check_started_cuda=probe.is_started() and not was_started,
         )
     return [fault for each in context.verdicts for fault in each.faults]
@@ -150,7 +154,7 @@ class _Check:
             return self._done([Fault(assignment.not_assigned(plan.gpus, 0))])
         if not (self._is_repeat and context.machine):  # the process is tied to its cards, and the kernel will try them
             with self._guard():
-                context.machine = numbering.this_node()
+                context.machine = numbering.this_node_despite_a_hang(plan.settings.timeout_s / 2)
         machine = context.machine
         devices, faults = assignment.assigned_devices(machine, plan)
         visible = assignment.visible_entries()
@@ -176,7 +180,7 @@ class _Check:
             faults = cuda_check.in_process(self._guard, sees_others=sees_others)
         devices = cuda_check.devices
         is_read_again = plan.mailbox and plan.mode == "worker" and not (faults or self._is_repeat)
-        after = tuple(nvml.refreshed(each.card, _NVML_S) for each in devices if is_read_again)
+        after = tuple(nvml.refreshed(each.card) for each in devices if is_read_again)
         return self._done(faults, devices=tuple(devices), torch=cuda_check.build.version, cards_after=after)
 
     @contextlib.contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 from raygpu._core.checks import COMPUTES_WRONGLY
 from raygpu._core.events import Check, Failed
 from raygpu._core.plan import CheckSettings, Plan
-from raygpu._devices import nvml
+from raygpu._devices.background import in_background
 from raygpu._worker import driver_api, explanations, probe
 from raygpu._worker.context import context
 from raygpu._worker.cuda_check import CudaCheck
@@ -29,7 +29,8 @@ def try_cards(plan: Plan, check: Check) -> Failed | None:
     ordinals = [each.ordinal for each in check.devices]
     started = filter(probe.has_context if library == "torch" else driver_api.has_context, ordinals)
     try:
-        results = nvml.within(_PATIENCE_S, lambda: [probe.wrong_result(each, library) for each in started])
+        kernels = in_background(lambda: [probe.wrong_result(each, library) for each in started], _PATIENCE_S)
+        results = kernels.result() if kernels.done() else None
     except Exception as error:
         failed = explanations.explain(error, plan, check, "end")
         return failed if failed and failed.suspects_card else None  # a full card is not a faulty one

@@ -83,7 +83,7 @@ class CudaCheck:
         return faults
 
     def _refreshed(self, device: Device) -> Card:
-        return nvml.refreshed(device.card, self.settings.timeout_s)
+        return nvml.refreshed(device.card)
 
     def _settings_left(self) -> CheckSettings:
         return replace(self.settings, memory_wait_s=max(0, self.settings.memory_wait_s - self._waited_s))

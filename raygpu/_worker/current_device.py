@@ -51,6 +51,9 @@ def get_device() -> torch.device:
     return torch.device("cuda", checked.devices[0].ordinal) if checked.devices else torch.device("cpu")
 
 
+get_device.__module__ = "raygpu"
+
+
 def _of_algorithm() -> Passed | None:
     """A driver has no device of its own, so between calls it goes by its newest algorithm."""
     checked = _calling.get()

@@ -23,7 +23,7 @@ from raygpu.errors import Finding, Phase, RayGpuError, listed, printable
 
 LAUNCHER_ERROR = "Lightning's launcher cannot start processes from inside a Ray worker."
 
-_MOST_ERRORS, _MOST_TEXT, _NVML_S = 100, 100_000, 2.0
+_MOST_ERRORS, _MOST_TEXT = 100, 100_000
 _SIZE = r"((\d+\.?\d*) (bytes|[KMG]iB))"
 _ASKED = f"Tried to allocate {_SIZE}"
 _WRAPPED = ("__cause__", "__context__", "original_exception", "inner_exception", "exceptions", "args")
@@ -50,7 +50,7 @@ def _shortfall(text: str, check: Check) -> Shortfall:
     device = next((each for each in check.devices if ordinal and each.ordinal == int(ordinal[1])), check.devices[0])
     held = probe.allocator(device.ordinal, "reserved_bytes").get("current", 0) if probe.is_started() else 0
     asked = _bytes(needed) if needed else 0
-    device = replace(device, card=nvml.refreshed(device.card, _NVML_S))
+    device = replace(device, card=nvml.refreshed(device.card))
     return Shortfall(device, time.time(), held, asked, was_capped=_cap(text) is not None)
 
 
@@ -81,10 +81,10 @@ def _out_of_memory(case: _Case) -> Finding:
 
 
 def _hidden(case: _Case) -> Finding:
-    setting = "gpus_per_env_runner" if "runner" in case.plan.role else "gpus_per_worker"
+    setting = "gpus_per_env_runner" if case.plan.is_runner else "gpus_per_worker"
     return Finding(
         "hidden-gpu",
-        "this process holds no GPU, so raygpu hid the cards from it, and the code asked for CUDA.",
+        "the CPU was chosen for this process, so raygpu hid the cards from it, and the code asked for CUDA.",
         f'load weights with torch.load(..., map_location="cpu") and use no CUDA, or give it a share ({setting}=0.1).',
     )
 
@@ -168,6 +168,8 @@ def explain(error: BaseException, plan: Plan, check: Check, phase: Phase = "run"
     # An error from another of Ray's processes is explained there, if it is about this run's cards.
     own = [each for each in errors if not isinstance(each, RayError | RayGpuError)]
     texts = [f"{type(each).__name__}: {str(each)[:_MOST_TEXT]}" for each in own]
+    if not (check.devices or plan.hides_gpus):  # its GPU use is as in plain Ray
+        return None
     for row in (each for each in _TABLE if each.holds_gpu == bool(check.devices)):
         for text in texts:
             if match := re.search(row.pattern, text):

@@ -11,11 +11,9 @@ import psutil
 from raygpu._core.events import Check, Fault, fault_at
 from raygpu._core.plan import CheckSettings
 from raygpu._devices import nvml
-from raygpu._devices.machine import Machine
 from raygpu._devices.sizes import CONTEXT_ALLOWANCE
 from raygpu._worker import diagnosis, numbering, probe, stack
 from raygpu._worker.cuda_check import CudaCheck
-from raygpu.errors import RayGpuError
 
 TRIES = 3
 _BY_CHANCE = ("no-device", "cuda-error")  # on some machines a start of CUDA fails now and then
@@ -26,10 +24,7 @@ _CLOCK_SLACK_S = 5.0  # a process's start is known only roughly
 
 def try_cards(workers: Sequence[Check], settings: CheckSettings, spare_full_cards: bool) -> list[Fault]:
     """One more context could make a job on a full card run out of memory. A card that is spared gets `low-memory`."""
-    try:
-        machine = numbering.this_node(_NVML_S)
-    except RayGpuError:  # NVML hangs, and the kernel has to decide without it
-        machine = Machine(workers[0].node, nvml.Inventory("unknown"))
+    machine = numbering.this_node_despite_a_hang(_NVML_S)
     by_id = {device.ray_id: device for each in workers for device in each.devices}
     devices = [
         replace(each, ordinal=n, card=nvml.refreshed(each.card, _NVML_S)) for n, each in enumerate(by_id.values())

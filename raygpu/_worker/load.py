@@ -17,7 +17,7 @@ from raygpu._devices import nvml
 from raygpu._worker import probe
 from raygpu._worker.context import context
 
-_FIRST_S, _EVERY_S, _NVML_S = 0.2, 1.0, 2.0
+_FIRST_S, _EVERY_S = 0.2, 1.0
 
 
 class Gauge:
@@ -48,7 +48,7 @@ class Gauge:
 
     def _look_outside_torch(self) -> None:
         before = probe.allocator(self._device.ordinal, "reserved_bytes")
-        holders = nvml.refreshed(self._device.card, _NVML_S).holders
+        holders = nvml.refreshed(self._device.card).holders
         held = sum(each.used or 0 for each in holders if os.getpid() in (each.pid, *each.parents))
         # Memory that torch took or freed during the reading would pass for another library's.
         if held and before == probe.allocator(self._device.ordinal, "reserved_bytes"):

@@ -16,7 +16,7 @@ from raygpu._core.events import AskedForCheckpoint, Check, Failed, Sample, Signs
 from raygpu._core.plan import Plan
 from raygpu._devices import nvml
 from raygpu._devices.health import Health
-from raygpu._worker import closing, explanations, stack
+from raygpu._worker import closing, explanations, stack, unreserved
 from raygpu._worker.context import context
 from raygpu._worker.load import Gauge
 from raygpu._worker.progress import Progress
@@ -46,7 +46,7 @@ def _watch_threads() -> None:
 
 
 class Monitor:
-    """It has two threads, so that a call to NVML that hangs does not make the worker look stalled."""
+    """It has two threads, so that a slow call to NVML does not make the worker look stalled."""
 
     def __init__(
         self, plan: Plan, check: Check, tell: Tell, reports: Callable[[], int], *, is_repeat: bool = False
@@ -66,6 +66,7 @@ class Monitor:
         self.is_in_driver = check.role == "local learner"
         self.threads: WeakSet[threading.Thread] = WeakSet()
         """Those of its algorithm. A driver's other threads may be another run's, or the user's own."""
+        self._may_compute_unreserved = not (plan.gpus or plan.hides_gpus)
         self.suspects_card = False
         self._cpu_limit_s: float | None = None
         self.has_raised = False
@@ -78,12 +79,27 @@ class Monitor:
             _watch_threads()
             context.monitors.add(self)
             threading.Thread(target=self._watch_progress, name="raygpu-progress", daemon=True).start()
+        if self._may_compute_unreserved:
+            threading.Thread(target=self._watch_unreserved, name="raygpu-unreserved", daemon=True).start()
         if self._gauge:
             threading.Thread(target=self._gauge.watch, args=[self._stopped], name="raygpu-load", daemon=True).start()
 
     def watch_actor(self) -> None:
         """Ray ends an actor without notice. So its first use is told, or that it computes at length without any."""
         self._cpu_limit_s = time.process_time() + _ACTORS_CPU_S
+
+    def _watch_unreserved(self) -> None:
+        while self._may_compute_unreserved and not self._stopped.wait(_PROGRESS_S):
+            with contextlib.suppress(Exception):
+                self._tell_unreserved_use(self._tell)
+
+    def _tell_unreserved_use(self, tell: Tell) -> None:
+        if self._may_compute_unreserved and unreserved.computes():
+            self._may_compute_unreserved = False
+            setting = "gpus_per_env_runner" if self._plan.is_runner else "gpus_per_worker"
+            fix = f"reserve it with {setting}=1, or a share such as 0.25. Under `raygpu run`, that is a flag."
+            finding = unreserved.finding(fix)
+            tell(Failed(self._check.attempt, "run", finding.found, finding))
 
     def _watch_progress(self) -> None:
         if self._stopped.wait(min(_FIRST_S, self._plan.sample_s)):
@@ -110,7 +126,8 @@ class Monitor:
                     self._tell_strays()
                 # Until the cards are seen in use, a library that takes memory only for a moment must not be missed.
                 is_open = self._plan.watch_use and not self._meter.look()
-                if is_open and not self._told_usage and self._reports() >= EARLY_REPORTS:
+                is_due = not self._told_usage and self._reports() >= EARLY_REPORTS
+                if is_open and is_due and not self._meter.children.may_be_starting():
                     self._told_usage = True
                     self._tell(self.usage())
                 elif self._cpu_limit_s is not None and (not is_open or time.process_time() > self._cpu_limit_s):
@@ -121,12 +138,12 @@ class Monitor:
             pause_s = _HEALTH_S
         with self._reading:
             for health in self._healths.values():
-                health.close()
+                nvml.ask(health.close)
 
     def _read_health(self) -> None:
         with self._reading:
             for device, health in self._healths.items():
-                if signs := health.new_signs():
+                if signs := nvml.ask(health.new_signs):
                     self._tell(Signs(self._check.attempt, device, tuple(dict.fromkeys(signs))))
 
     def _read_activity(self) -> None:
@@ -165,6 +182,7 @@ class Monitor:
         """`tell` takes the last events in place of the mailbox."""
         try:
             with contextlib.suppress(Exception):
+                self._tell_unreserved_use(tell or self._tell)
                 if self._check.devices:
                     # This comes first, as the kernel would count as use.
                     usage = self.usage("failed" if self.has_raised else outcome, conclusive=conclusive)
@@ -183,7 +201,7 @@ class Monitor:
     def _report(self, failed: Failed, tell: Tell) -> None:
         self.suspects_card |= failed.suspects_card
         if failed.names_hardware:  # NVML may bear it out
-            nvml.within(_HEALTH_S, self._read_health)
+            self._read_health()
         tell(failed)
 
 

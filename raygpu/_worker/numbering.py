@@ -7,32 +7,53 @@ from collections.abc import Mapping, Sequence
 import ray
 
 from raygpu._devices.machine import Machine
-from raygpu._devices.nvml import Card
+from raygpu._devices.nvml import Card, Inventory
 from raygpu._ray import private, store
+from raygpu.errors import RayGpuError
+
+_NVML_S = 20.0
 
 Uuids = Mapping[str, str | None]
 """By Ray's id."""
 
 
 def this_node(timeout_s: float | None = None) -> Machine:
-    """A worker's machine, with its raylet's mask."""
+    """A worker's machine, with its raylet's mask. Raises `check-timeout` if NVML does not answer."""
+    return as_the_job_knows(Machine.here(_raylets_mask(), timeout_s))
+
+
+def this_node_despite_a_hang(timeout_s: float = _NVML_S) -> Machine:
+    """The same for a worker that is to go on when NVML hangs, as CUDA may work. The cards then have no figures."""
+    try:
+        return this_node(min(timeout_s, _NVML_S))
+    except RayGpuError:
+        cards = tuple(Card(index, uuid) for index, uuid in enumerate(store.first(_numbers_key()) or ()))
+        return Machine.with_inventory(_raylets_mask(), Inventory("unknown", cards, error="no answer"))
+
+
+def _raylets_mask() -> str | None:
     entries = private.raylet_entries()
-    return as_the_job_knows(Machine.here(None if entries is None else ",".join(entries), timeout_s))
+    return None if entries is None else ",".join(entries)
 
 
 def as_the_job_knows(machine: Machine) -> Machine:
     """With `nvidia-smi`'s numbers as of the job's first look, which is what its device_ids meant."""
     if not any(card.uuid for card in machine.cards):
         return machine
+    return machine.as_first_seen(store.first(_numbers_key(), [card.uuid for card in machine.cards]))
+
+
+def _numbers_key() -> str:
     context = ray.get_runtime_context()
-    key = f"numbers/{context.get_job_id()}/{context.get_node_id()}"
-    return machine.as_first_seen(store.first(key, [card.uuid for card in machine.cards]))
+    return f"numbers/{context.get_job_id()}/{context.get_node_id()}"
 
 
 def uuids_of_ray_ids(machine: Machine, *, ask_cuda: bool = True) -> Uuids:
     """For the life of this node's raylet. Empty for as long as it could only be guessed."""
     if stored := store.first(_key()):
         return dict(stored)
+    if machine.inventory.state != "ok":  # without the cards' models, their order in CUDA is not known
+        return {}
     count = len(machine.cards)
     ray_ids = [str(number) for number in range(count)] if machine.mask is None else machine.mask.split(",")[:count]
     cards = machine.surely_behind(ray_ids, ask_cuda=ask_cuda) or []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 import time
@@ -9,7 +10,7 @@ from dataclasses import replace
 
 from raygpu._core.events import Check, Doing, Figures, Reading, Readings
 from raygpu._core.plan import Plan
-from raygpu._devices import activity
+from raygpu._devices import activity, nvml
 from raygpu._devices.nvml import Level
 from raygpu._worker import probe, stack
 from raygpu._worker.progress import Progress
@@ -43,10 +44,9 @@ class Reader:
 
     def read(self) -> Reading:
         has_context = self._checked_in_process or probe.is_started()
-        cards = tuple(
-            activity.levels(each.card, has_context=has_context, may_share=self._may_share)
-            for each in self._check.devices
-        )
+        levels = functools.partial(activity.levels, has_context=has_context, may_share=self._may_share)
+        unknown = ((Level(), Level()),) * len(self._check.devices)
+        cards = nvml.ask(lambda: tuple(levels(each.card) for each in self._check.devices)) or unknown
         before, self._allocations = self._allocations, sum(self._meter.allocations())
         reading = Reading(time.time(), cards, *self._doing(), max(self._allocations - before, 0))
         with self._lock:

@@ -8,10 +8,8 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-
-import psutil
 
 from raygpu._core.events import Device, Use
 from raygpu._devices import nvml
@@ -19,25 +17,15 @@ from raygpu._devices.activity import is_ours
 from raygpu._devices.nvml import Card
 from raygpu._devices.sizes import MIB
 from raygpu._worker import probe
-from raygpu._worker.context import context
+from raygpu._worker.children import Children
 
 EARLY_REPORTS = 3
 """How many reports a worker makes before an untouched card counts against it."""
 
-_NVML_S = 2.0
 _NOISE = 4 * MIB
-_CHILD_CPU_S = 0.3  # less than any program needs to start CUDA
 GPU_LIBRARIES = (
     "cupy jax tensorflow numba pycuda cudf cuml xgboost lightgbm catboost onnxruntime paddle warp taichi faiss"
 ).split()
-
-
-def _count_fork() -> None:
-    context.forks += 1
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_parent=_count_fork)
 
 
 @dataclass
@@ -66,8 +54,7 @@ class Meter:
     def __init__(self, devices: Sequence[Device], *, sees_others: bool = False) -> None:
         self._sees_others = sees_others
         self._cards = [_Metered(device, _counters(device.ordinal)) for device in devices]
-        self._children_s, self._forks = _children_cpu_s(), context.forks
-        self._pids = psutil.pids() if devices else []
+        self.children = Children()
 
     def allocations(self) -> list[int]:
         return [_counters(each.device.ordinal)[0] for each in self._cards]
@@ -90,26 +77,20 @@ class Meter:
             card.was_busy, card.readings = card.was_busy or bool(card.readings and percent), card.readings + 1
 
     def read(self) -> tuple[Use, ...]:
-        """It waits for NVML only briefly, as the worker's own thread calls this."""
-        is_blind = not self._by_torch() and nvml.within(_NVML_S, self.look) is None
-        elsewhere = not self._by_torch() and (is_blind or self._had_helper())
+        elsewhere = not self.look() and (nvml.is_stuck() or self.children.may_have_used_gpu(self._holders()))
         has_library = any(name in sys.modules for name in GPU_LIBRARIES)
         return tuple(each.use(elsewhere=elsewhere, has_library=has_library) for each in self._cards)
 
     def child_holds_card(self) -> bool:
         """Or may hold one. A child that only logs or loads data does not."""
-        holders = {holder.pid for each in self._cards for holder in nvml.refreshed(each.device.card, _NVML_S).holders}
+        holders = self._holders()
         if ours := set(filter(is_ours, holders)):
             return ours != {os.getpid()}
-        return len(holders) != probe.is_started() and self._had_helper()  # NVML shows the host's pids, or none
+        # NVML shows the host's pids, or none.
+        return len(holders) != probe.is_started() and self.children.may_have_used_gpu(holders)
 
-    def _had_helper(self) -> bool:
-        """Whether a child may have done the work, or be about to."""
-        forked = context.forks > self._forks
-        if _runs_a_program(self._pids) or (forked and not probe.is_started()):
-            return True
-        # Once CUDA has started here, a forked child (a DataLoader's) cannot use it.
-        return _children_cpu_s() - self._children_s > _CHILD_CPU_S and not forked
+    def _holders(self) -> set[int]:
+        return {holder.pid for each in self._cards for holder in nvml.refreshed(each.device.card).holders}
 
     def _by_torch(self) -> bool:
         for each in (each for each in self._cards if not each.is_used):
@@ -121,6 +102,7 @@ class Meter:
         """Whether torch has used every card. Until it has, NVML's memory is watched for use by something else."""
         if self._by_torch():
             return True
+        self.children.look()
         for each in (each for each in self._cards if not each.is_used):
             if (held := _held(nvml.refreshed(each.device.card))) is not None:
                 each.least = held if each.least is None else min(each.least, held)
@@ -144,19 +126,3 @@ def _held(card: Card) -> int | None:
     if any(holder.pid == os.getpid() for holder in card.holders):
         return sum(holder.used or 0 for holder in card.holders if is_ours(holder.pid))
     return None if card.total is None or card.free is None else card.total - card.free
-
-
-def _children_cpu_s() -> float:
-    times = os.times()
-    return times.children_user + times.children_system
-
-
-def _runs_a_program(earlier_pids: Collection[int]) -> bool:
-    """Whether this process has a new child that is more than a fork of it. Ray renames a worker, and its forks."""
-    for pid in set(psutil.pids()).difference(earlier_pids):
-        with contextlib.suppress(psutil.Error):
-            child = psutil.Process(pid)
-            command = child.cmdline() if child.ppid() == os.getpid() else []
-            if command and command != psutil.Process().cmdline() and not command[0].startswith("ray::"):
-                return True
-    return False

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 
-from raygpu._core.events import Device
 from raygpu._devices import environment
 from raygpu._devices.machine import Machine
 from raygpu._devices.mask import HIP_MASK, MASK_VARIABLES, ORDER
-from raygpu._worker import probe
+from raygpu._worker import numbering, probe
+from raygpu._worker.context import context
 
 # The driver and torch's allocator read these once, when CUDA starts.
 _READ_AT_START = """
@@ -24,10 +24,16 @@ class Watch:
     """`tell` hears once of each variable that is set to no effect."""
 
     def __init__(
-        self, tell: Callable[[str, str | None], None], devices: Sequence[Device], *, check_started_cuda: bool
+        self,
+        tell: Callable[[str, str | None], None],
+        own_ids: Collection[str] | None,
+        *,
+        is_reserved: bool,
+        check_started_cuda: bool,
     ) -> None:
+        """`own_ids` are Ray's ids for the cards that the worker may use. None allows any."""
         self._tell, self._pid = tell, os.getpid()
-        self._own = {device.ray_id for device in devices}
+        self._own, self._is_reserved = own_ids, is_reserved
         self._told: set[str] = set()
         self._given = {name: os.environ.get(name) for name in MASK_VARIABLES}
         self._at_start = {name: os.environ.get(name) for name in _READ_AT_START}
@@ -49,14 +55,16 @@ class Watch:
         return False
 
     def _is_harmless(self, name: str, value: str | None) -> bool:
+        if self._own is None:
+            return True
         if name == ORDER:  # it changes what the numbers mean only among mixed models
-            return not self._own or not Machine.here(None).is_mixed
-        if name == HIP_MASK and self._given[name] is None and not Machine.here(None).has_rocm:
+            return not self._own or not _machine().is_mixed
+        if name == HIP_MASK and self._given[name] is None and not _machine().has_rocm:
             return True
         # Handing a child some of the worker's own cards, or none, reaches nothing new.
         if value in ("", "-1"):
-            return probe.is_started() or not self._own
-        return value is not None and set(value.split(",")) <= self._own
+            return probe.is_started() or not self._is_reserved
+        return value is not None and set(value.split(",")) <= set(self._own)
 
     def _accept_setting(self, name: str, value: str | None, writer: str) -> bool:
         if value not in (None, self._at_start[name]):
@@ -67,3 +75,7 @@ class Watch:
         if name not in self._told and os.getpid() == self._pid:  # a fork cannot talk to Ray
             self._told.add(name)
             self._tell(name, value)
+
+
+def _machine() -> Machine:
+    return context.machine or numbering.this_node_despite_a_hang()

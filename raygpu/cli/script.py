@@ -6,6 +6,7 @@ import builtins
 import os
 import runpy
 import sys
+import traceback
 import zipfile
 from collections.abc import Mapping, Sequence
 from importlib.machinery import SourceFileLoader
@@ -35,7 +36,9 @@ def launch(
             driver.tasks.end_script()
     except SystemExit as ending:
         if not ending.code:
-            _patching.say_if_idle()
+            _patching.say_what_was_not_guarded()
+        elif _is_hydra_exiting_for_a_fault(ending):
+            sys.exit(FAULT_STATUS)
         raise
     except BaseException as error:
         if fault := _fault_behind(error):
@@ -47,7 +50,16 @@ def launch(
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         sys.excepthook = lambda *_: None  # the interpreter still has to end as it does for this exception
         raise
-    _patching.say_if_idle()
+    _patching.say_what_was_not_guarded()
+
+
+def _is_hydra_exiting_for_a_fault(ending: SystemExit) -> bool:
+    """Hydra catches every error of the script's, prints it and exits with 1. A script's own `sys.exit` stands."""
+    *_, (frame, _) = traceback.walk_tb(ending.__traceback__)
+    error = ending.__context__ if str(frame.f_globals.get("__name__")).startswith("hydra.") else None
+    while error and type(error).__module__.startswith("hydra."):  # `instantiate` wraps the error
+        error = error.__cause__
+    return error is not None and _fault_behind(error) is not None
 
 
 def _fault_behind(error: BaseException) -> RayGpuError | None:

@@ -1,9 +1,7 @@
-"""Spec files as people save them, in YAML or JSON. Every ValueError here is fit to show."""
+"""Spec files, in YAML or JSON. Every ValueError here is fit to show."""
 
 from __future__ import annotations
 
-import contextlib
-import json
 from typing import Any
 
 import yaml
@@ -11,7 +9,7 @@ import yaml
 MAX_BYTES = 1_000_000
 _MAX_DEPTH = 8
 _MAX_VALUES = 10_000
-_TOO_LARGE = "it is larger than 1 MB, or expands past that"
+_TOO_LARGE = f"it is larger than 1 MB, or expands past that or past {_MAX_VALUES:,} values"
 _NULLS = ("", "~", "null", "Null", "NULL")
 
 
@@ -23,29 +21,22 @@ def read(path: str) -> dict[str, Any]:
         raise ValueError(error.strerror) from None
     if len(data) > MAX_BYTES:
         raise ValueError(_TOO_LARGE)
-    try:
-        return parse(data.decode(json.detect_encoding(data)))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not UTF-8; save the file in that encoding") from None
+    return parse(data)
 
 
-def parse(text: str) -> dict[str, Any]:
+def parse(source: str | bytes) -> dict[str, Any]:
     """A mapping whose scalars are left as text for GpuSpec to read, since YAML takes `010` for 8 and `1:2` for 62."""
-    text = text.replace("\N{NO-BREAK SPACE}", " ").replace("\t", " ").rstrip("\x1a")
-    with contextlib.suppress(ValueError, RecursionError):
-        json.loads(text)
-        text = " ".join(text.splitlines())  # JSON allows a line break before a colon, and YAML does not
     try:
-        documents = [each for each in yaml.load_all(text, _Loader) if each is not None]
+        documents = [each for each in yaml.load_all(source, _Loader) if each is not None]
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
-        number = mark.line if mark else 0
-        shown = "".join(text.splitlines()[number : number + 1]).strip()[:60]
-        raise ValueError(f"line {number + 1}: {error.problem}" + (f": {shown!r}" if shown else "")) from None
+        raise ValueError(f"line {mark.line + 1}: {error.problem}" if mark else error.problem) from None
     except yaml.reader.ReaderError as error:
-        line = text.encode().count(b"\n", 0, error.position) + 1
-        raise ValueError(f"line {line} holds a control character") from None
+        if error.encoding == "unicode":
+            raise ValueError(f"character {error.position + 1} is a control character") from None
+        raise ValueError(f"byte {error.position + 1} is not {error.encoding.upper()}; save the file as UTF-8") from None
+    except OverflowError:
+        raise ValueError("it has an escape that stands for no character") from None
     if len(documents) != 1:
         raise ValueError("it holds several documents" if documents else "it is empty")
     if not isinstance(documents[0], dict):
@@ -53,50 +44,45 @@ def parse(text: str) -> dict[str, Any]:
     return documents[0]
 
 
-class _Loader(yaml.composer.Composer, yaml.CBaseLoader):
-    """It adds the limits, and refuses a key that is given twice.
+class _Loader(yaml.BaseLoader):
+    """It adds the limits, and refuses a key that is given twice."""
 
-    The parser is libyaml's, which accepts more, such as the byte order mark where two files were joined.
-    """
+    _depth = _written = _values = _characters = 0
 
-    def __init__(self, text: str) -> None:
-        yaml.CBaseLoader.__init__(self, text)
-        super().__init__()
-        self._depth = self._size = self._count = 0
-        self._expanded: dict[Any, tuple[int, int]] = {}
+    def peek(self, index: int = 0) -> str:
+        """JSON may be indented with tabs, and text from a web page with no-break spaces."""
+        character: str = super().peek(index)
+        return " " if character in "\t\N{NO-BREAK SPACE}" else character
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event: Any = self.peek_event()
-        line, is_alias = f"line {event.start_mark.line + 1}", isinstance(event, yaml.AliasEvent)
-        if is_alias and event.anchor not in self.anchors:
-            raise ValueError(f"{line}: the alias {event.anchor!r} has no anchor before it")
-        if self._depth > _MAX_DEPTH:
-            raise ValueError(f"{line}: it is nested more deeply than any spec")
-        before = self._size, self._count
-        size, count = self._expanded[self.anchors[event.anchor]] if is_alias else (len(getattr(event, "value", "")), 1)
-        self._depth, self._size, self._count = self._depth + 1, self._size + size, self._count + count
-        if self._size > MAX_BYTES or self._count > _MAX_VALUES:
-            raise ValueError(f"{_TOO_LARGE}, or past {_MAX_VALUES:,} values")
-        # An anchor is noted only at its node's end, so that it can be defined again, and no value can hold itself.
-        anchor = None
-        if not is_alias:
-            anchor, event.anchor = event.anchor, None
+        """The limits on what is written. They hold before the rest of a large file is parsed."""
+        self._depth, self._written = self._depth + 1, self._written + 1
+        self._refuse_excess(self._depth, self._written, self.line)
         node = super().compose_node(parent, index)
-        if anchor:
-            self.anchors[anchor] = node
-        self._depth, self._expanded[node] = self._depth - 1, (self._size - before[0], self._count - before[1])
+        self._depth -= 1
         return node
 
-    def construct_scalar(self, node: Any) -> Any:
-        return None if not node.style and node.value in _NULLS else node.value
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+    def construct_object(self, node: Any, deep: bool = False, depth: int = 1) -> Any:
+        """The same limits once aliases are expanded."""
+        self._values += 1
+        self._refuse_excess(depth, self._values, node.start_mark.line)
+        if isinstance(node, yaml.ScalarNode):
+            self._characters += len(node.value)
+            return None if not node.style and node.value in _NULLS else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [self.construct_object(each, depth=depth + 1) for each in node.value]
         mapping = {}
         for key, value in node.value:
-            name, line = self.construct_object(key), f"line {key.start_mark.line + 1}"
-            if not isinstance(name, str) or name in mapping:
-                raise ValueError(
-                    f"{line}: {name!r} is given twice" if isinstance(name, str) else f"{line}: a key must be a name"
-                )
-            mapping[name] = self.construct_object(value)
+            name, line = self.construct_object(key, depth=depth + 1), f"line {key.start_mark.line + 1}"
+            if not isinstance(name, str):
+                raise ValueError(f"{line}: a key must be a name")
+            if name in mapping:
+                raise ValueError(f"{line}: {name!r} is given twice")
+            mapping[name] = self.construct_object(value, depth=depth + 1)
         return mapping
+
+    def _refuse_excess(self, depth: int, values: int, line: int) -> None:
+        if depth > _MAX_DEPTH:
+            raise ValueError(f"line {line + 1}: it is nested, or expands, more deeply than any spec")
+        if values > _MAX_VALUES or self._characters > MAX_BYTES:
+            raise ValueError(_TOO_LARGE)

@@ -15,6 +15,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.utils.checkpoints import get_checkpoint_info
 from ray.tune.registry import get_trainable_cls
 
+from raygpu._driver.explicit_zero import RLLIB_MARK
 from raygpu._driver.run import Run
 from raygpu._driver.settings import Settings
 from raygpu._ray import hooks
@@ -30,6 +31,8 @@ class GpuAlgorithm:
     The result is an instance of that class, with a `.gpu_report`. With no GPU setting anywhere, the learner gets
     one GPU. `config` is not changed. Call `stop()` to release the cards.
     """
+
+    __module__ = "raygpu"
 
     def __new__(  # type: ignore[misc]
         cls,
@@ -109,6 +112,7 @@ def _keep_report(run: Run, algorithm: Any) -> None:
 def _attempt(run: Run, base: Any, algorithm: Any, given: Any, construct: Construct) -> None:
     resources = _config.plan(run, base, given)
     config = _config.changed(_config.as_object(base, given), resources.changes)
+    vars(config).pop(RLLIB_MARK, None)
     config.algo_class = config.algo_class or base  # or RLlib would put the guarded class there, and so in checkpoints
     if request := _config.request_outside_tune(base, config, resources.accelerator_type):
         run.cluster.admit(request)
@@ -116,7 +120,10 @@ def _attempt(run: Run, base: Any, algorithm: Any, given: Any, construct: Constru
     count, runner_gpus = resources.learners, resources.runner_gpus
     learners = f"{count} RLlib learner{'s' * (count > 1)}" if count else "RLlib's local learner"
     remark = f"; env runners with {runner_gpus:g} GPU each" if runner_gpus else ""
-    run.session.announce(learners, resources.gpus, request, remark)
+    run.announce(learners, resources.gpus, request, remark)
+    if resources.gpus and not count:
+        work = "RLlib's local learner, which raygpu can neither end nor restart"
+        run.settings.name_unused(["max_restarts", "stall_timeout_s"], work)
     roles = OwnRoles(run, resources, request)
     if request:
         run.cluster.admit(request)  # again, as a local learner may have found a card to be bad

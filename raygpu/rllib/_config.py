@@ -13,8 +13,9 @@ from ray.rllib.policy.policy import PolicySpec
 
 from raygpu._core.capacity import Request, with_accelerator
 from raygpu._driver.context import driver
+from raygpu._driver.explicit_zero import RLLIB_COUNTS, RLLIB_MARK
 from raygpu._driver.run import Run
-from raygpu._driver.settings import Settings, conflict, is_chosen_zero
+from raygpu._driver.settings import Settings, conflict
 from raygpu._ray import hooks
 from raygpu.errors import fault
 from raygpu.rllib import _private
@@ -115,12 +116,13 @@ def _learner_gpus(
 ) -> Any:
     said = {
         f"the config has {name}={value}": value
-        for name in ("num_gpus", "num_gpus_per_learner")
+        for name in RLLIB_COUNTS
         if (value := getattr(config, name)) != getattr(default, name) and value
     }
-    for name in ("num_gpus", "num_gpus_per_learner"):
+    for name in RLLIB_COUNTS:
         value = getattr(config, name)
-        is_meant = is_chosen_zero(value) or name in written or getattr(default, name)
+        is_stored_zero = repr(value) == "-0.0"  # how a sweep of raygpu 0.2.0 has an explicit zero in its trials
+        is_meant = hasattr(config, RLLIB_MARK) or is_stored_zero or name in written or getattr(default, name)
         if not said and not trial_gpus and not value and is_meant:
             said[f"the config has {name}=0"] = 0
     if trial_gpus is not None and not (said and config.num_learners):  # then it is the trial's total

@@ -93,7 +93,7 @@ class LocalLearner:
     def _start_in_worker(self) -> None:
         plan, passed = self._launch(one_card(self._resources.accelerator_type)).plan, worker.for_this_work()
         if passed and passed.devices:  # that check went by the trial's spec, and this one may allow less
-            machine = numbering.this_node()
+            machine = numbering.this_node_despite_a_hang()
             devices, faults = assignment.assigned_devices(machine, plan)
             if not faults:  # whatever the mode, as the learner is about to start CUDA here
                 faults = CudaCheck(machine, devices, plan.settings).in_process(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,8 @@ import ray.train
 from raygpu._core.capacity import one_card
 from raygpu._driver.listener import Listener
 from raygpu._driver.run import Run
-from raygpu._driver.settings import Settings, refuse_mask_in
+from raygpu._driver.runtime_env import without_mask
+from raygpu._driver.settings import Settings
 from raygpu._ray.shipping import shipped
 from raygpu.errors import RayGpuError
 from raygpu.report import GpuReport
@@ -31,6 +33,7 @@ class Guarded:
     _booster: str | None = None
     """The package of a gradient-boosting trainer."""
 
+    _worker_runtime_env: Any = None
     run_config: Any
     train_run_context: Any
     backend_config: Any
@@ -41,9 +44,19 @@ class Guarded:
         self._settings = Settings(resources)
         config = scaling_config or ray.train.ScalingConfig()
         self._wanted = _scaling.settle(self._settings, config, gpu_by_default=self._booster is None)
-        refuse_mask_in(getattr(run_config, "worker_runtime_env", None), "worker_runtime_env")
+        self._worker_runtime_env = without_mask(getattr(run_config, "worker_runtime_env", None), "worker_runtime_env")
         gpus = self._wanted.gpus
         return _scaling.scale(self._wanted, 1 if gpus is None or isinstance(gpus, str) else gpus)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A sweep may store a trainer in its search space. The pickle names only public classes, which never move."""
+        return {**vars(self), "_settings": vars(self._settings), "_wanted": vars(self._wanted)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(state["_settings"], dict):  # earlier releases stored the objects themselves
+            self._settings, self._wanted = Settings(None, forced={}), _scaling.Scaling(**state["_wanted"])
+            vars(self._settings).update(state["_settings"])
 
     def _backend_for(self, scaling: Any, *, fell_back: bool) -> Any:
         return self.backend_config
@@ -66,8 +79,10 @@ class Guarded:
         gpus = session.gpus(self._wanted.gpus, self._wanted.accelerator_type)
         scaling = self.scaling_config = _scaling.scale(self._wanted, gpus, session)
         self.backend_config = self._backend_for(scaling, fell_back=session.on_cpu)
+        run_config = copy.copy(self.train_run_context.run_config)
+        run_config.worker_runtime_env = self._worker_runtime_env or run_config.worker_runtime_env
         self.train_run_context = replace(
-            self.train_run_context, scaling_config=scaling, backend_config=self.backend_config
+            self.train_run_context, scaling_config=scaling, backend_config=self.backend_config, run_config=run_config
         )
         if self._uses_nccl and cluster.card_count(one_card()):
             _scaling.refuse_shared_ranks(scaling, len(cluster.pool.gpu_nodes))
@@ -75,7 +90,7 @@ class Guarded:
         cluster.admit(least, math.ceil(scaling.max_workers / scaling.min_workers))
         count = " to ".join(map(str, sorted({scaling.min_workers, scaling.max_workers})))
         remark = " (use_gpu turned on)" if gpus and not self._wanted.config.use_gpu else ""
-        session.announce(f"{count} Train worker{'s' * (count != '1')}", gpus, least, remark)
+        self._run.announce(f"{count} Train worker{'s' * (count != '1')}", gpus, least, remark)
         try:
             result: Result = super().fit()  # type: ignore[misc]
         except ray.train.ControllerError as error:

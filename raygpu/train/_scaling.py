@@ -4,56 +4,39 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray.train
 
 from raygpu._core.capacity import Request, accelerator_in, with_accelerator
 from raygpu._core.session import Session
+from raygpu._driver import explicit_zero
 from raygpu._driver.context import driver
 from raygpu._driver.settings import Settings, conflict, refuse_misspelt
 from raygpu._log import say
 from raygpu.errors import fault
 
 
-class Unsaid(int):
-    """A false `use_gpu` that nobody wrote. Being a value, it survives `dataclasses.replace` and pickling."""
-
-    def __repr__(self) -> str:
-        return "False"
-
-
 class Chosen(int):
-    """A false `use_gpu` that the user wrote."""
-
-    def __repr__(self) -> str:
-        return "False"
+    """raygpu 0.2.0 pickled a `use_gpu=False` that the user wrote as one of these."""
 
 
-def noting_use_gpu(init: Callable[..., None]) -> Callable[..., None]:
-    """Wrap `ScalingConfig.__init__`, so that an explicit `use_gpu=False` can be told from the default."""
-
-    @functools.wraps(init)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        kwargs.update(zip([field.name for field in dataclasses.fields(self)], args, strict=False))
-        said = kwargs.get("use_gpu", Unsaid())
-        if isinstance(said, Unsaid):
-            resources = kwargs.get("resources_per_worker")
-            kwargs["use_gpu"] = True if isinstance(resources, dict) and resources.get("GPU") else said
-        elif not said:
-            kwargs["use_gpu"] = Chosen()
-        init(self, **kwargs)
-
-    return __init__
+class Unsaid(int):
+    """raygpu 0.2.0 pickled a `use_gpu` that was left out as one of these."""
 
 
 class ScalingConfig(ray.train.ScalingConfig):
-    """Ray's ScalingConfig. Leaving `use_gpu` out means one GPU a worker, and `use_gpu=False` means the CPU."""
+    """Ray's ScalingConfig. Leaving `use_gpu` out means one GPU a worker, and `use_gpu=False` means none."""
 
     __module__ = "raygpu.train"
-    vars().update(__init__=noting_use_gpu(ray.train.ScalingConfig.__init__))  # so type checkers keep Ray's signature
+    __getstate__, __setstate__ = explicit_zero.scaling_state, explicit_zero.set_scaling_state
+
+    if not TYPE_CHECKING:  # so that type checkers keep Ray's signature
+
+        @functools.wraps(ray.train.ScalingConfig.__init__)
+        def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+            explicit_zero.init_scaling(ray.train.ScalingConfig.__init__, self, *args, **kwargs)
 
     @property
     def elasticity_enabled(self) -> bool:
@@ -70,11 +53,9 @@ def say_unguarded(trainer: str) -> None:
 
 
 def plain(config: Any, **changes: Any) -> Any:
-    """A ScalingConfig that holds nothing of raygpu's, whatever has been done to the class."""
+    """A copy that is of Ray's own class."""
     values = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)} | changes
-    result = ray.train.ScalingConfig(**values)
-    result.use_gpu = bool(result.use_gpu)
-    return result
+    return ray.train.ScalingConfig(**values)
 
 
 @dataclass(frozen=True)
@@ -102,7 +83,7 @@ def settle(settings: Settings, config: Any, *, gpu_by_default: bool = True) -> S
     refuse_misspelt(resources)
     if not (gpu_by_default or config.use_gpu or resources.get("GPU")):
         gpus = settings.spec.gpus_per_worker or 0
-    elif isinstance(config.use_gpu, Chosen):
+    elif not config.use_gpu and (explicit_zero.is_marked(config) or isinstance(config.use_gpu, Chosen)):
         gpus = settings.settle("gpus_per_worker", 0, "ScalingConfig has use_gpu=False")
     elif "GPU" in resources or not config.use_gpu or settings.spec.gpus_per_worker != 0:
         gpus = settings.settle("gpus_per_worker", resources.get("GPU"), f"ScalingConfig has {resources}")

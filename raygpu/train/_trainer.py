@@ -26,6 +26,8 @@ class GpuTrainer(Guarded, ray.train.torch.TorchTrainer):
     of them is changed. `fit()` returns Ray's `Result`, and raises a `RayGpuError` if the GPUs cannot be had.
     """
 
+    __module__ = "raygpu"
+
     def __init__(
         self,
         train_loop_per_worker: Callable[[], Any] | Callable[[dict[str, Any]], Any],

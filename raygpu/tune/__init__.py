@@ -1,8 +1,9 @@
-"""`ray.tune`, with `Tuner`, `run` and `with_resources` guarded."""
+"""`ray.tune`, with `Tuner` and `run` guarded, and with resources in which an explicit zero GPUs counts."""
 
 from typing import TYPE_CHECKING
 
 from raygpu._mirror import mirror
+from raygpu.tune._factory import PlacementGroupFactory as PlacementGroupFactory
 from raygpu.tune._tuner import Tuner as Tuner
 from raygpu.tune._tuner import run as run
 from raygpu.tune._tuner import with_resources as with_resources

@@ -20,6 +20,7 @@ from raygpu._core.columns import DEVICE, KEYS, result_columns
 from raygpu._core.events import Check, WorkerEvent
 from raygpu._core.plan import Launch
 from raygpu._core.trial_actors import Stage, TrialActors
+from raygpu._driver.context import driver
 from raygpu._driver.learned_file import LearnedFile
 from raygpu._driver.run import Run
 from raygpu._ray import hooks
@@ -27,6 +28,7 @@ from raygpu.errors import RayGpuError
 from raygpu.tune import _private
 from raygpu.tune._manager import Actors, ClassCache, ForActor
 from raygpu.tune._planning import PlanningController
+from raygpu.tune._restoring import RestoreAdvice
 from raygpu.tune._trial import EVENTS, FRESH_PROCESS
 
 _ANSWER_S = 5.0
@@ -46,7 +48,7 @@ class _Held:
 
 
 class Controller(PlanningController):
-    def __init__(self, run: Run, **arguments: Any) -> None:
+    def __init__(self, run: Run, advice: RestoreAdvice, **arguments: Any) -> None:
         folder = arguments["storage"].storage_filesystem, arguments["storage"].experiment_fs_path
         run.reporter.keep_in(*folder)
         self._decide = TrialActors(run.session)
@@ -64,8 +66,8 @@ class Controller(PlanningController):
         hooks.require_attributes(self._actor_manager, _private.MANAGER_ATTRIBUTES)
         hooks.require_attributes(self._actor_cache, _private.CACHE_ATTRIBUTES)
         _private.require_checkpoint_attribute()
-        restore = f"gpu_tuner.restore({self.experiment_path!r}, trainable)"
-        self._session.how_to_resume = f"Finished trials are kept. Once this is mended: {restore}."
+        advice.path = self.experiment_path
+        self._session.how_to_resume = f"Finished trials are kept. Once this is mended: {advice}."
         if arguments.get("resume_config"):
             self._learned.recall()
 
@@ -83,10 +85,13 @@ class Controller(PlanningController):
 
     def _schedule_trial_actor(self, trial: Trial) -> None:
         with self._session.deferring():
-            self._session.admit(self._request(trial))  # a scheduler may have changed it
+            if not self._session.error:  # or else the trial may have no plan
+                self._follow_scheduler(trial)
+                self._session.admit(self._request(trial))
         if self._session.error:
             return
-        super()._schedule_trial_actor(trial)
+        with self._as_planned(trial):
+            super()._schedule_trial_actor(trial)
         if (tracked := self._trial_to_actor.get(trial)) in self._actor_manager._pending_actors_to_attrs:
             _, arguments, wanted = self._actor_manager._pending_actors_to_attrs[tracked]
             self._launches[tracked] = launch = self._launch(trial)
@@ -323,3 +328,4 @@ class Controller(PlanningController):
             self._actor_force_cleanup_timeout += _END_CHECK_S
         super().cleanup()
         self._learned.save()
+        driver.flags.had_inner_trainer |= self._session.has_inner_trainers

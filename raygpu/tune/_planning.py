@@ -1,10 +1,11 @@
 """Tune's controller before a trial has an actor: the resources that it gets, and the plan that goes to the actor.
 
-Nothing of raygpu's enters the experiment's saved state. `_private.py` lists the methods that override Tune's.
+The experiment's saved state opens without raygpu. `_private.py` lists the methods that override Tune's.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -13,15 +14,17 @@ from ray.tune.execution.tune_controller import TuneController
 from ray.tune.experiment import Trial
 from ray.tune.stopper import TimeoutStopper
 
-from raygpu._core.capacity import Request
+from raygpu._core.capacity import Request, one_card
 from raygpu._core.plan import Launch, Work
 from raygpu._core.sweep import Sweep
 from raygpu._driver.context import driver
+from raygpu._driver.explicit_zero import RLLIB_MARK
 from raygpu._driver.run import Run
 from raygpu._ray import hooks
 from raygpu._worker import nesting
 from raygpu.tune import _private, _resources
 from raygpu.tune._manager import Resources
+from raygpu.tune._restoring import REFUSING_STATE
 
 _WALL_TIMES = ("time_total_s", "time_this_iter_s", "time_since_restore", "timestamp")
 
@@ -38,15 +41,23 @@ class PlanningController(TuneController):
         self._run, self._session, self._sweep = run, run.session, sweep
         self._resources = Resources(run.cluster.placer, sweep)
         self._planned: dict[Trial, _resources.TrialResources] = {}
+        self._needs_raygpu = bool(run.cluster.named_limits or run.cluster.is_idle or run.reporter.report.init_spec)
+        """Whether plain Ray would resume the sweep on other GPUs, or with other reservations."""
         self._not_pickled = {*vars(self), "_not_pickled"}
         super().__init__(**arguments)  # which already adds the trials of a restored experiment
         hooks.require_attributes(self, _private.CONTROLLER_ATTRIBUTES)
+        all_gpus = self._resource_updater.get_num_gpus  # ResourceChangingScheduler hands out this many
+        vars(self._resource_updater)["get_num_gpus"] = lambda: min(all_gpus(), run.cluster.card_count(one_card()))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name not in self._not_pickled}
+        state = {name: value for name, value in super().__getstate__().items() if name not in self._not_pickled}
+        return {**state, **REFUSING_STATE} if self._needs_raygpu else state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({name: value for name, value in state.items() if name not in REFUSING_STATE})
 
     def _request(self, trial: Trial) -> Request:
-        return self._resources.request(trial.placement_group_factory)
+        return self._resources.request(self._planned[trial].factory)
 
     def _requeue_restored_trials(self, trials: list[Trial], resume_config: Any) -> None:
         for trial in trials:
@@ -76,14 +87,38 @@ class PlanningController(TuneController):
     def _plan(self, trial: Trial) -> Any:
         """Returns the trial's new placement group factory."""
         trial.create_placement_group_factory()
-        planned = _resources.plan(self._run, trial.get_trainable_cls(), trial.config, trial.placement_group_factory)
+        asked = trial.placement_group_factory
+        planned = _resources.plan(self._run, trial.get_trainable_cls(), trial.config, asked)
         request = self._resources.request(planned.factory)
+        self._needs_raygpu |= request.gpus != self._resources.request(asked).gpus
         self._sweep.most_at_once = self._most_at_once()
         self._session.admit(request, self._sweep.most_at_once)
         if not self._planned:
-            self._session.announce("Tune trials' learners" if planned.config else "Tune trials", planned.gpus, request)
+            self._run.announce("Tune trials' learners" if planned.config else "Tune trials", planned.gpus, request)
         self._planned[trial] = planned
         return planned.factory
+
+    def update_pending_trial_resources(self, resources: Any) -> None:
+        """`tune.run` hands a resumed sweep its `resources_per_trial` again, which have to be joined with the spec."""
+        super().update_pending_trial_resources(resources)
+        for trial in (each for each in self._pending_trials_list if not self._session.error):
+            vars(trial)["_default_placement_group_factory"] = trial.placement_group_factory
+            with self._session.deferring():
+                trial.update_resources(self._plan(trial))
+
+    def _follow_scheduler(self, trial: Trial) -> None:
+        """A scheduler may have given the trial other resources since it was planned."""
+        if trial.placement_group_factory != self._planned[trial].factory:
+            self._planned[trial] = _resources.changed(self._run, self._planned[trial], trial.placement_group_factory)
+
+    @contextlib.contextmanager
+    def _as_planned(self, trial: Any) -> Iterator[None]:
+        """A scheduler has to find on the trial what it put there, or it would pause the trial again and again."""
+        own, trial.placement_group_factory = trial.placement_group_factory, self._planned[trial].factory
+        try:
+            yield
+        finally:
+            trial.placement_group_factory = own
 
     def _most_at_once(self) -> int | None:
         search = self._search_alg
@@ -105,7 +140,7 @@ class PlanningController(TuneController):
 
     def _launch(self, trial: Trial) -> Launch:
         planned, request = self._planned[trial], self._request(trial)
-        gpus = _resources.head_gpus(trial.placement_group_factory) if request.gpus else planned.gpus
+        gpus = _resources.head_gpus(planned.factory) if request.gpus else planned.gpus
         launch = self._session.launch(
             trial.trial_id, gpus, request, by_default=planned.by_default, sees_own_cards_only=True
         )
@@ -120,6 +155,7 @@ class PlanningController(TuneController):
             from raygpu.rllib._config import changes_for, runners_on_cpu
 
             on_cpu = runners_on_cpu(self._run)
+            arguments["config"].pop(RLLIB_MARK, None)
             arguments["config"].update(
                 changes_for(trial.get_trainable_cls(), trial.config, planned.config, on_cpu=on_cpu)
             )

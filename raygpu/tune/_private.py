@@ -12,12 +12,16 @@ _CONTROLLER_METHODS = (
     "step add_trial checkpoint cleanup _schedule_trial_actor _actor_started _actor_failed _actor_stopped "
     "_trial_task_failure _unstage_trial_with_resources _maybe_reuse_cached_actor _on_trial_reset stop_trial "
     "_on_training_result _schedule_trial_save _schedule_trial_stop _set_trial_status _remove_actor "
-    "_requeue_restored_trials"
+    "_requeue_restored_trials update_pending_trial_resources"
 )
 
 CONTROLLER = hooks.Swap("ray.tune.tune:TuneController")
 STORAGE = "ray.train._internal.storage:get_fs_and_path"
+DEFAULT_NAME = "ray.train._internal.storage:StorageContext.get_experiment_dir_name"
+FROM_A_TUNER = "ray.air._internal.usage:AirEntrypoint.TUNER"
 HOOKS = (
+    DEFAULT_NAME,
+    "ray.tune.utils.resource_updater:_ResourceUpdater.get_num_gpus",
     CONTROLLER.hook,
     STORAGE,
     "ray.train._internal.session:_TrainSession",
@@ -38,7 +42,7 @@ HOOKS = (
 CONTROLLER_ATTRIBUTES = (
     "_actor_manager _class_cache _actor_to_trial _trial_to_actor _resetting_trials _staged_trials "
     "_placeholder_resolvers _search_alg _pending_trials_list _resources_to_pending_trials "
-    "_cached_trial_decisions _actor_force_cleanup_timeout _actor_cache _scheduler_alg _stopper"
+    "_cached_trial_decisions _actor_force_cleanup_timeout _actor_cache _scheduler_alg _stopper _resource_updater"
 ).split()
 MANAGER_ATTRIBUTES = (
     "_pending_actors_to_attrs",
@@ -51,7 +55,7 @@ TRIAL_ATTRIBUTES = ("_default_placement_group_factory", "_setup_default_resource
 TUNER_ATTRIBUTES = ("_local_tuner", "_is_ray_client")
 FACTORY_ATTRIBUTES = ("_bound", "_args", "_kwargs")
 # These exist only in a trial's own process, or as an argument, so no hook can stand for them.
-UNVERIFIED = ("_iterations_since_restore", "_restored", "_last_training_result", "_tuner_internal")
+UNVERIFIED = ("_iterations_since_restore", "_restored", "_last_training_result", "_tuner_internal", "_entrypoint")
 # Some schedulers and stoppers have these. Without them, only the warning about wall time is lost.
 OPTIONAL = ("_time_attr", "_base_scheduler", "_stoppers")
 

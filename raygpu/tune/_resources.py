@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import Any
 
 from ray.tune import PlacementGroupFactory
@@ -12,12 +13,11 @@ from ray.tune.execution.placement_groups import resource_dict_to_pg_factory
 from ray.tune.trainable import FunctionTrainable
 
 from raygpu._core.capacity import Request, accelerator_in, with_accelerator
+from raygpu._driver import explicit_zero
 from raygpu._driver.run import Run
 from raygpu._driver.settings import Settings, conflict, refuse_misspelt
 from raygpu._ray import hooks
 from raygpu.tune import _private
-
-_NO_GPU = "_raygpu_no_gpu"
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,9 @@ class TrialResources:
 
 
 def noting_zero(resources: Any) -> Any:
-    """Tune drops a zero amount. This keeps an explicit `"gpu": 0`, which chooses the CPU, as a mark."""
-    if isinstance(resources, dict) and resources.get("gpu", resources.get("GPU")) == 0:
-        factory = resource_dict_to_pg_factory(resources if any(resources.values()) else None)
-        setattr(factory, _NO_GPU, True)
-        return factory
+    """Any form of a trial's resources, with an explicit zero GPUs marked."""
+    if explicit_zero.is_in_dict(resources):
+        return explicit_zero.factory_from_dict(resource_dict_to_pg_factory, resources)
     if callable(resources) and not isinstance(resources, PlacementGroupFactory):
         return lambda config: noting_zero(resources(config))
     return resources
@@ -75,6 +73,8 @@ def plan(run: Run, trainable: Any, config: dict[str, Any], asked: Any) -> TrialR
     holders = [index for index, bundle in enumerate(bundles) if bundle.get("GPU")] or [0]
     first, said_as = bundles[holders[0]], f"the trainable asks for {bundles[0] if len(bundles) == 1 else bundles}"
     their_gpus = _said_gpus(asked, first)
+    if their_gpus is None and explicit_zero.is_in_dict(trainable.default_resource_request(config)):
+        their_gpus = 0
     setting = settings.settle("gpus_per_worker", their_gpus, said_as if their_gpus else "the trainable asks for 0 GPUs")
     their_cpus = bundles[0].get("CPU")
     cpus = settings.settle("cpus_per_worker", None if their_cpus == 1 else their_cpus, said_as)
@@ -89,6 +89,26 @@ def plan(run: Run, trainable: Any, config: dict[str, Any], asked: Any) -> TrialR
         bundles[0]["CPU"] = 1
     is_function = isinstance(trainable, type) and issubclass(trainable, FunctionTrainable)
     return TrialResources(_like(asked, bundles), gpus, setting is None and bool(gpus), is_function)
+
+
+def changed(run: Run, planned: TrialResources, given: Any) -> TrialResources:
+    """The plan for a trial to which a scheduler has given other resources.
+
+    The trial keeps its GPUs if the scheduler says nothing of them. It also does where the packer or the choice of the
+    CPU decides, as the scheduler knows of neither.
+    """
+    bundles, before = _bundles(given), _bundles(planned.factory)
+    is_fixed = run.session.on_cpu or run.spec.gpus_per_worker in (0, "auto")
+    if not is_fixed and (as_request(given).gpus or explicit_zero.is_marked(given)):
+        gpus = planned.gpus if planned.config else head_gpus(given)
+    else:
+        gpus = planned.gpus
+        pairs = zip_longest(bundles, before, fillvalue=dict[str, float]())
+        bundles = [{**new, "GPU": old.get("GPU", 0)} for new, old in pairs]
+    model = as_request(planned.factory).accelerator_type
+    bundles = [with_accelerator(each, accelerator_in(each) or model) if each.get("GPU") else each for each in bundles]
+    bundles = bundles[:1] + [each for each in bundles[1:] if any(each.values())]
+    return replace(planned, factory=_like(given, bundles), gpus=gpus)
 
 
 def _plan_algorithm(run: Run, trainable: Any, config: dict[str, Any], asked: PlacementGroupFactory) -> TrialResources:
@@ -124,7 +144,7 @@ def _asks(cls: type) -> Any:
 
 
 def _said_gpus(asked: PlacementGroupFactory, bundle: Mapping[str, float]) -> float | None:
-    return bundle.get("GPU", 0 if getattr(asked, _NO_GPU, False) else None)
+    return bundle.get("GPU", 0 if explicit_zero.is_marked(asked) else None)
 
 
 def _bundles(factory: PlacementGroupFactory) -> list[dict[str, float]]:

@@ -5,20 +5,19 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-import posixpath
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, cast, overload
 
 import ray.tune
 
 from raygpu._driver.context import driver
-from raygpu._driver.reporter import stored_spec
 from raygpu._driver.run import Run
 from raygpu._driver.settings import Settings
 from raygpu._ray import hooks
+from raygpu._ray.job import Selection
 from raygpu.report import GpuReport
 from raygpu.spec import Resources
-from raygpu.tune import _private, _resources
+from raygpu.tune import _private, _resources, _restoring
 
 if TYPE_CHECKING:
     from ray.tune import PlacementGroupFactory, ResultGrid, RunConfig, TuneConfig
@@ -28,8 +27,14 @@ _R = TypeVar("_R", covariant=True)
 _T = TypeVar("_T")
 
 
-def _settings(resources: Resources) -> Settings:
-    return Settings(resources, {"gpus_per_worker": 0} if driver.flags.in_trial else None)
+def _settings(resources: Resources, resumed: _restoring.Folder | None = None) -> Settings:
+    """Without `resources`, a sweep that is resumed takes the settings that are stored in its folder."""
+    earlier_selection = Selection()
+    if resumed and resources is None:
+        resources, earlier_selection = _restoring.earlier_settings(resumed)
+    settings = Settings(resources, {"gpus_per_worker": 0} if driver.flags.in_trial else None)
+    settings.earlier_selection = earlier_selection
+    return settings
 
 
 def _not_about_idle_gpus(record: logging.LogRecord) -> bool:
@@ -37,18 +42,21 @@ def _not_about_idle_gpus(record: logging.LogRecord) -> bool:
 
 
 @contextlib.contextmanager
-def _guarding(run: Run) -> Iterator[None]:
+def _guarding(run: Run, *, is_tuner: bool) -> Iterator[None]:
     """Inside, a sweep that Tune starts on this thread is checked and pinned."""
     from raygpu.tune._controller import Controller  # it imports the hooks, which must be verified first
 
     logger, own_filter = logging.getLogger("ray.tune.tune"), functools.partial(_not_about_idle_gpus)
-    with run, _private.CONTROLLER.using(functools.partial(Controller, run)):
+    advice = _restoring.RestoreAdvice(is_tuner=is_tuner)
+    with run, _private.CONTROLLER.using(functools.partial(Controller, run, advice)):
         run.connect()
         logger.addFilter(own_filter)  # Tune says so before the trials' resources are set
+        logger.addFilter(advice)
         try:
             yield
         finally:
             logger.removeFilter(own_filter)
+            logger.removeFilter(advice)
 
 
 class Tuner(ray.tune.Tuner):
@@ -83,12 +91,16 @@ class Tuner(ray.tune.Tuner):
 
     @classmethod
     def restore(cls, path: str, trainable: Any, *args: Any, resources: Resources = None, **kwargs: Any) -> Tuner:
-        """`Tuner.restore`, with the checks. Without `resources`, the spec of the earlier run applies."""
+        """`Tuner.restore`, with the checks. Without `resources`, the GPU settings of the earlier run apply.
+
+        Raises `unreadable-report` if those are needed and cannot be read.
+        """
         hooks.require(_private.HOOKS)
         internal: Any = ray.tune.Tuner.restore(path, trainable, *args, **kwargs)._local_tuner
-        if resources is None:
-            resources = stored_spec(*_folder(internal))
-        return cls(resources=resources, _tuner_internal=internal)
+        settings = _settings(resources, _folder(internal))
+        tuner = cls(resources=settings.spec, _tuner_internal=internal)
+        tuner._settings = settings
+        return tuner
 
     def fit(self) -> ResultGrid:
         """Run the sweep, as `Tuner.fit` does."""
@@ -96,14 +108,13 @@ class Tuner(ray.tune.Tuner):
         self.gpu_report = run.reporter.report
         if not self._is_ray_client:
             run.reporter.keep_in(*_folder(self._local_tuner))
-        with _guarding(run):
+        with _guarding(run, is_tuner=True):
             return super().fit()
 
 
-def _folder(internal: Any) -> tuple[Any, str]:
+def _folder(internal: Any) -> _restoring.Folder:
     config = internal.get_run_config()
-    filesystem, path = hooks.find(_private.STORAGE)(config.storage_path, config.storage_filesystem)
-    return filesystem, posixpath.join(path, config.name)
+    return _restoring.folder_of(config.storage_path, config.storage_filesystem, config.name)
 
 
 gpu_tuner = Tuner
@@ -115,7 +126,8 @@ def guarded_run(ray_run: Callable[..., Any], *args: Any, resources: Resources = 
     hooks.require(_private.HOOKS)
     if "resources_per_trial" in kwargs:
         kwargs["resources_per_trial"] = _resources.noting_zero(kwargs["resources_per_trial"])
-    with _guarding(Run(_settings(resources))):
+    settings = _settings(resources, _restoring.resumed_folder(ray_run, *args, **kwargs))
+    with _guarding(Run(settings), is_tuner=kwargs.get("_entrypoint") is hooks.find(_private.FROM_A_TUNER)):
         return ray_run(*args, **kwargs)
 
 
@@ -134,7 +146,7 @@ def _guard(ray_run: Callable[_P, _R]) -> _AlsoTakesResources[_P, _R]:
     def run(*args: Any, **kwargs: Any) -> Any:
         return guarded_run(ray_run, *args, **kwargs)
 
-    run.__qualname__ = "run"  # so that it pickles by name
+    run.__module__, run.__qualname__ = "raygpu.tune", "run"  # so that it pickles by its public name
     return run
 
 
@@ -144,5 +156,8 @@ run = _guard(ray.tune.run)
 def with_resources(
     trainable: _T, resources: dict[str, float] | PlacementGroupFactory | Callable[[dict[str, Any]], Any]
 ) -> _T:
-    """`tune.with_resources`, where an explicit `"gpu": 0` chooses the CPU."""
+    """`tune.with_resources`, where an explicit `"gpu": 0` means that the trial reserves no GPU."""
     return cast(_T, ray.tune.with_resources(cast(Any, trainable), _resources.noting_zero(resources)))
+
+
+with_resources.__module__ = "raygpu.tune"

@@ -1,0 +1,62 @@
+"""Zero GPUs that the user wrote are told from Ray's default, and Ray's objects stay as they are. It starts no Ray."""
+
+import copy
+import dataclasses
+import pickle
+
+import pytest
+import ray.train
+import ray.train.torch
+import ray.tune
+
+import raygpu
+from raygpu import _patching
+from raygpu._driver import explicit_zero
+
+COPIES = {
+    "itself": lambda config: config,
+    "copy": copy.copy,
+    "deepcopy": copy.deepcopy,
+    "pickle": lambda config: pickle.loads(pickle.dumps(config)),
+    "replace": lambda config: dataclasses.replace(config, num_workers=2),
+}
+
+
+def gets_gpu(config):
+    return raygpu.GpuTrainer(print, scaling_config=config).scaling_config.use_gpu
+
+
+@pytest.fixture(params=["swapped import", "raygpu run"])
+def get_class(request):
+    """Call the result in the test, which runs in a fork."""
+
+    def patched():
+        _patching._patch_scaling(ray.train.v2.api.config)
+        return ray.train.ScalingConfig
+
+    return patched if request.param == "raygpu run" else lambda: raygpu.train.ScalingConfig
+
+
+@pytest.mark.parametrize("how", COPIES)
+def test_the_choice_of_no_gpu_outlasts_a_copy_and_leaves_the_fields_plain(sim, get_class, how):
+    plain, scaling_config = vars(COPIES[how](ray.train.ScalingConfig())), get_class()
+    unsaid, chosen = COPIES[how](scaling_config()), COPIES[how](scaling_config(use_gpu=False))
+    assert (gets_gpu(unsaid), gets_gpu(chosen)) == (True, False)
+    assert (vars(unsaid), vars(chosen)) == (plain, plain)
+    assert unsaid.use_gpu is chosen.use_gpu is False
+
+
+@pytest.mark.parametrize("before", [{}, {"use_gpu": False}, {"use_gpu": True}])
+@pytest.mark.parametrize("use_gpu", [False, True])
+def test_replace_may_say_it_too(sim, get_class, before, use_gpu):
+    assert gets_gpu(dataclasses.replace(get_class()(**before), num_workers=2, use_gpu=use_gpu)) is use_gpu
+
+
+@pytest.mark.parametrize(
+    ("bundles", "is_zero"),
+    [([{"CPU": 1}], False), ([{"CPU": 1}, {"CPU": 1, "GPU": 0}], True), ([{"CPU": 1, "GPU": 0}, {"GPU": 1}], False)],
+)
+def test_the_swapped_factory_is_rays_own_and_notes_a_zero(bundles, is_zero):
+    factory, rays = raygpu.tune.PlacementGroupFactory(bundles), ray.tune.PlacementGroupFactory(bundles)
+    assert (type(factory), factory, explicit_zero.is_marked(factory)) == (type(rays), rays, is_zero)
+    assert isinstance(rays, raygpu.tune.PlacementGroupFactory)
