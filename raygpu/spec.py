@@ -138,7 +138,7 @@ class GpuSpec(BaseModel):
         "gets 2, and other code none.",
     )
     stall_timeout_s: Annotated[_Seconds, Field(ge=1)] | None = Field(
-        None, description="Seconds with no report and no GPU work, after which a worker is ended and restarted."
+        None, description="Seconds with no report and no GPU work, after which a worker is ended as faulty."
     )
     check_timeout_s: Annotated[_Seconds, Field(gt=0, le=86_400)] = Field(
         120, description="Seconds after which a CUDA call counts as hung."

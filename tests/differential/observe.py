@@ -20,11 +20,15 @@ _SETTLE_S = 10
 _RAYS_LASTING_ACTORS = ("_", "Autoscaling", "TrainStateActor", "ActorLocationTracker")
 
 
+def class_name(actor):
+    return actor["ActorClassName"].rpartition(".")[2]
+
+
 def look():
     actors = [each for each in ray._private.state.actors().values() if each["State"] != "PENDING_CREATION"]
-    alive = [each["ActorClassName"] for each in actors if each["State"] != "DEAD"]
+    alive = [class_name(each) for each in actors if each["State"] != "DEAD"]
     return {
-        "actors started": Counter(each["ActorClassName"] for each in actors if each["Pid"]),
+        "actors started": Counter(class_name(each) for each in actors if each["Pid"]),
         "actors left": sorted(name for name in alive if not name.startswith(_RAYS_LASTING_ACTORS)),
         "groups left": sum(each["state"] != "REMOVED" for each in ray.util.placement_group_table().values()),
     }
