@@ -128,7 +128,7 @@ def test_all_fails_when_no_card_passes():
 @pytest.mark.parametrize(("dead", "is_advised"), [({2}, True), ({1, 2}, False)])
 def test_fewer_workers_are_suggested_only_if_some_card_is_left(dead, is_advised):
     world = World([1, 2])
-    world.session.how_to_shrink = "Shrink."
+    world.session.advice.how_to_shrink = "Shrink."
     with pytest.raises(RayGpuError) as caught:
         start(world, dict.fromkeys(dead, "device-fault").get, 2)
     assert caught.value.note.endswith("Shrink.") == is_advised

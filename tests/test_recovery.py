@@ -154,7 +154,7 @@ def test_code_is_run_again_only_with_consent_and_then_the_failure_is_rays(saves,
 
 def test_with_no_card_left_to_retest_the_run_ends_and_says_how_to_resume():
     world = World([1])
-    world.session.how_to_resume, world.cluster.verdicts[1] = "Restore it.", "device-fault"
+    world.session.advice.how_to_resume, world.cluster.verdicts[1] = "Restore it.", "device-fault"
     (trial := Started(world)).raises(phase="end", computed_wrongly=True)
     trial.next_step()
     error = world.session.error

@@ -273,6 +273,21 @@ def test_remote_learners_heal_a_failed_start_on_the_pinned_cards(sim):
     nothing_is_reserved()
 
 
+@pytest.mark.parametrize("under_tune", [False, True], ids=["in the driver", "under Tune"])
+def test_all_counts_only_the_learners_cards_that_pass_their_check(sim, tmp_path, under_tune):
+    sim.change(2, kernel="ecc")
+    spec = {"num_workers": "all", "device_ids": [2, 3]}
+    with pytest.warns(RayGpuWarning, match=r'(?s)device-fault.*num_workers="all"'):
+        if under_tune:
+            (result,) = gpu_tuner("PPO", resources=spec, param_space=ppo(), run_config=run_config(tmp_path)).fit()
+            metrics = result.metrics
+        else:
+            metrics = (algorithm := GpuAlgorithm(ppo(), spec)).train()
+            algorithm.stop()
+    assert (metrics["training_iteration"], metrics["raygpu/device"]) == (1, 3)
+    nothing_is_reserved()
+
+
 def test_a_remote_learner_that_even_its_watchdog_cannot_end_is_given_up(sim):
     sim.machine(init={"hang_s": 600})
     threading.Thread(target=lambda: os.kill(until(lambda: sim.events("hang"))[0]["pid"], signal.SIGSTOP)).start()

@@ -195,6 +195,18 @@ def test_train_in_tune_hands_the_flags_to_the_inner_trainer(sim, cluster, run):
     assert sim.cards() == {3}
 
 
+def test_flags_that_do_not_apply_to_the_scripts_work_are_named(sim, cluster, run):
+    source = """
+        import ray, torch
+        print(ray.get(ray.remote(num_gpus=1)(lambda: torch.ones(1, device="cuda").item()).remote()))
+    """
+    done = run(source, "--device-ids", "3", "--num-workers", "2", "--max-restarts", "1")
+    assert "--num-workers, --max-restarts do not apply to plain tasks and actors" in done.stderr
+    assert sim.cards() == {3}
+    done = run("from ray import tune; tune.run(lambda _: None, verbose=0)", "--train-in-tune", "--device-ids", "3")
+    assert "--train-in-tune handed the flags to no trainer" in done.stderr
+
+
 def test_a_trainer_in_a_trial_runs_if_the_trial_has_no_gpu_and_says_so_if_it_has(sim, cluster):
     folder = os.getcwd()
 

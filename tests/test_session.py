@@ -207,7 +207,7 @@ def test_a_worker_that_ray_restarts_in_mid_call_has_crashed():
 
 def test_once_work_has_started_the_cpu_is_not_taken_and_the_error_says_how_to_resume():
     world = World([1], fallback="cpu")
-    world.session.how_to_resume = "Restore it."
+    world.session.advice.how_to_resume = "Restore it."
     world.session.release(world.session.start(launch(world), lambda each: [world.check(each)]))
     with pytest.raises(RayGpuError, match=r"Restore it\.$"):
         world.session.with_replanning(lambda: start(world, {1: "device-fault"}))

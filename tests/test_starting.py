@@ -79,6 +79,20 @@ def test_a_mask_in_a_runtime_env_is_refused(sim):
         GpuTrainer(print, run_config=raygpu.train.RunConfig(worker_runtime_env={"env_vars": {MASK: "0"}}))
 
 
+def test_a_launcher_may_start_plain_ray_with_its_whole_environment(sim):
+    os.environ[MASK] = "2"
+    ray.init(runtime_env={"env_vars": dict(os.environ)}, **NODE)
+    sweep()
+    assert sim.cards() == {2}
+
+
+def test_a_script_may_put_raygpus_init_in_the_place_of_rays(sim):
+    ray.init = lambda **arguments: raygpu.init(device_ids=[1], **arguments)
+    ray.init(**NODE)
+    sweep()
+    assert sim.cards() == {1}
+
+
 def test_ray_client_is_refused_by_name(sim):
     with pytest.raises(GpuRequestError, match=r"(?s)unsupported-ray.*Ray Client"):
         raygpu.init(address="ray://127.0.0.1:10001")

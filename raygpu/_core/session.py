@@ -1,4 +1,4 @@
-"""One run's session: it admits, places, plans, judges and retries, and falls back to the CPU.
+"""One run's session: it plans workers, starts them until their checks pass, and falls back to the CPU.
 
 Adapters turn Ray's hooks into calls on it. It lives where the workers are started: the driver, or Train's controller.
 """
@@ -6,32 +6,31 @@ Adapters turn Ray's hooks into calls on it. It lives where the workers are start
 from __future__ import annotations
 
 import contextlib
-import functools
 import uuid
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from raygpu._core.advice import Advice
 from raygpu._core.capacity import Request, one_card
-from raygpu._core.checks import computes_wrongly
-from raygpu._core.events import FROM_SESSION, Check, Emit, Judged, Mailbox, Said, Warned
+from raygpu._core.events import FROM_SESSION, Check, Emit, Mailbox, Said, Warned
 from raygpu._core.inbox import Inbox
+from raygpu._core.next_steps import NextSteps
 from raygpu._core.plan import MEASURED_SHARE, STALL_WARNING_S, CheckSettings, Launch, Library, Plan
-from raygpu._core.policy import CardKey, Decision, Policy, exonerated
+from raygpu._core.policy import Policy
 from raygpu._core.ports import Clock, Cluster
-from raygpu._core.readmission import RETEST_PAUSE_S, Readmission
+from raygpu._core.readmission import Readmission
 from raygpu._core.restarts import NextStep
 from raygpu._core.sweep import Sweep
 from raygpu._core.tasks.calls import TaskMailbox
 from raygpu._core.tasks.dispatcher import Dispatcher
+from raygpu._core.verdicts import Verdicts
 from raygpu._core.waiting import Waiting
-from raygpu._devices.sizes import rough_size
-from raygpu.errors import Finding, RayGpuError, Scope, error_for, listed
+from raygpu.errors import Finding, RayGpuError, Scope
 from raygpu.spec import GpuSpec
 
 _T = TypeVar("_T")
 
-_NOT_STARTED = "Your function was not started. `raygpu doctor` checks every card."
 _GRACE_S = 3.0  # for a group's other workers to finish their checks, when one has died
 _SPARE_WAIT_S = 15.0
 _POLL_S = 0.25
@@ -50,17 +49,26 @@ class Session:
         self._inbox = inbox = Inbox(spec, cluster, mailbox, self._readmission, emit, self.clock, self.defer)
         self._checks, self.running, self.recovery = inbox.checks, inbox.running, inbox.recovery
         self.read, self.accept, self.post = inbox.read, inbox.accept, inbox.post
+        self.advice = Advice(cluster)
+        verdicts = Verdicts(
+            spec,
+            cluster,
+            self._policy,
+            self._readmission,
+            inbox,
+            self.waiting,
+            self.advice,
+            emit,
+            self._spare_cards_fail,
+        )
+        self.judge = verdicts.judge
+        self.next_step = NextSteps(inbox, self.admit, self.advice, emit, self.defer).decide
         self.on_cpu = False
         """Whether the run has fallen back."""
         self.error: RayGpuError | None = None
         """What is about to end the run, and was found where it could not be raised."""
-        self.how_to_resume = _NOT_STARTED
-        """An error's last line, once a worker has started."""
-        self.how_to_shrink = ""
-        """What to add to an error when failures have left some GPUs, but too few."""
         self.library: Library = "torch"
         """What the workers are checked with, unless the spec says."""
-        self._has_started = False
         self._filled: tuple[Request, int] | None = None
         """For num_workers="all": one worker's request, and how many of them were counted."""
 
@@ -176,11 +184,6 @@ class Session:
         self.cluster.avoid(error._failed_at_start.cards, error._failed_at_start.nodes, error.findings)
         return 0 < self.cluster.room_for(one) < counted
 
-    def _note(self, note: str, request: Request) -> str:
-        """An error's last line, with the advice for a run that has too few GPUs left."""
-        is_short = self.how_to_shrink and self.cluster.card_count(request)
-        return f"{note} {self.how_to_shrink}" if is_short and not self.cluster.fits_without(request, (), ()) else note
-
     # Starting workers.
 
     def launch(
@@ -278,63 +281,6 @@ class Session:
         self.raise_error()
         return self.judge(launch, ended=ended, is_mid_run=is_mid_run)
 
-    def judge(self, launch: Launch, *, ended: bool = False, is_mid_run: bool = False) -> bool:
-        """`passes`, as of the last `read`."""
-        checks = exonerated(
-            [_named(each, launch.label(each.role)) for each in self._checks.take(launch.plan.key, ended=ended)]
-        )
-        if not checks:
-            return True
-        findings = list(dict.fromkeys(fault.finding for check in checks for fault in check.faults))
-        retries, restarts = self._policy.retries(launch.unit), self.recovery.restarts.counts[launch.unit]
-        for check in checks:
-            self._emit(Judged(check, launch.label(check.role), retries, not findings, restarts, launch.is_call))
-            self.running.saw_cards(check.node_id, check.node, [each.card for each in check.devices])
-        if findings:
-            self._readmission.end_rests_if_needed(launch.request, _blamed(checks, lambda finding: True))
-        decision = self._policy.judge(launch.unit, checks, functools.partial(self.cluster.fits_without, launch.request))
-        if decision is None:
-            self._has_started = True
-            self._readmission.started(launch.request)
-            return True
-        launch.faults = findings
-        self.cluster.avoid(decision.cards, decision.nodes, decision.causes)
-        self._readmission.condemn(decision.cards, computed_wrongly=computes_wrongly(findings))
-        if any(check.in_driver for check in checks):
-            raise error_for(findings, f"{_NOT_STARTED} Restart Python to try again.")
-        self._plan_retry(launch, checks, decision, is_mid_run=is_mid_run)
-        self.waiting.pause(launch.pause_s)
-        return False
-
-    def _plan_retry(self, launch: Launch, checks: Sequence[Check], decision: Decision, *, is_mid_run: bool) -> None:
-        """Set the pause before the next attempt, or raise the error that ends the run."""
-        readmission, request = self._readmission, launch.request
-        was_in_outage, may_retest = readmission.is_in_outage(request), self.spec.max_retries and not launch.is_call
-        is_short = not decision.retry or decision.is_last_resort
-        is_retested = may_retest and is_short and readmission.retests_for(request, launch.faults)
-        if is_retested or not decision.retry:
-            self._policy.refund(launch.unit)  # for the retests, or for a new plan
-        if not (is_retested or decision.retry) or readmission.is_overdue(request):
-            raise self._final_error(launch)
-        if is_retested or was_in_outage:
-            launch.pause_s = RETEST_PAUSE_S
-            if not was_in_outage:  # a line for each retest would be noise
-                self.say(_retry_text(launch.faults, Decision(retry=True), is_retried=False, is_moved=False))
-            return
-        hung = _blamed(checks, lambda finding: finding.code == "check-timeout")
-        is_moved = not launch.is_call and readmission.rest(hung, request)
-        self.say(_retry_text(launch.faults, decision, is_retried=not is_mid_run, is_moved=is_moved))
-        launch.pause_s = 0 if is_moved else decision.delay_s
-
-    def _final_error(self, launch: Launch) -> RayGpuError:
-        nothing_works = not self._policy.any_worked and self._spare_cards_fail(launch.request, launch.faults)
-        note = self._note(self.how_to_resume if self._has_started else _NOT_STARTED, launch.request)
-        findings = list(dict.fromkeys([*launch.faults, *self.cluster.causes]))
-        error = error_for(findings, note, no_usable_gpu=nothing_works)
-        if not self._has_started and all(each.scope not in (Scope.REQUEST, Scope.PLACEMENT) for each in findings):
-            error._failed_at_start = self.cluster.avoided
-        return error
-
     def _spare_cards_fail(self, request: Request, findings: Sequence[Finding]) -> bool:
         """Cards may be left that are too few for the request, and untried. Only `fallback` needs to know of them."""
         is_hardware = all(each.scope not in (Scope.REQUEST, Scope.PLACEMENT) for each in findings)
@@ -354,45 +300,6 @@ class Session:
 
     def reported(self, launch: Launch) -> None:
         launch.work.reported_at = self.clock.time()
-
-    def next_step(self, launch: Launch, *, has_failed: bool = False) -> NextStep | None:
-        """For work that has failed or come to its end, as of the last `read`. None while its cards are being tried."""
-        if self.recovery.must_wait(launch):
-            return None
-        if (cause := self.recovery.take_cause(launch)) is None:
-            return self._with_more_room(launch) if has_failed else NextStep()
-        first = cause.findings[0]
-        step = self.recovery.restarts.decide(launch.unit, launch.work, cause, self.how_to_resume)
-        if step.error:
-            return replace(step, error=error_for(step.error.findings, self._note(step.error.note, launch.request)))
-        try:
-            self.admit(launch.request)
-        except RayGpuError as error:  # the work stays due, so that a restored run takes it up
-            others = [each for each in error.findings if replace(each, worker=first.worker) not in cause.findings]
-            self.defer(error_for([*cause.findings, *others], self._note(self.how_to_resume, launch.request)))
-        else:
-            if cause.warning:
-                self._emit(cause.warning)
-            self._say_restart(launch, first, "restarting")
-        return step
-
-    def _with_more_room(self, launch: Launch) -> NextStep:
-        """A trial that is not restarted keeps its own error."""
-        if not (self._inbox.sweep and launch in self._inbox.grants):
-            return NextStep()
-        cause, grant = self._inbox.grants.pop(launch)
-        finding, step = cause.findings[0], self.recovery.restarts.decide(launch.unit, launch.work, cause, "")
-        if step.error:
-            self.say(f"[{finding.code}] {finding.place}: {step.error.note.strip()}")
-            self.running.once(finding.code, Warned((finding,)))
-            return NextStep()
-        self._inbox.sweep.grant(launch, grant)
-        self._say_restart(launch, finding, f"it needs {rough_size(grant.needed)} or more. Restarting with more room")
-        return step
-
-    def _say_restart(self, launch: Launch, finding: Finding, text: str) -> None:
-        count = f"{self.recovery.restarts.counts[launch.unit]} of {self.recovery.restarts.limit}"
-        self.say(f"[{finding.code}] {finding.place}: {text} ({count}), from the latest checkpoint if there is one.")
 
     def await_cause(self, launch: Launch) -> None:
         while self.recovery.must_wait(launch):
@@ -433,24 +340,3 @@ class Session:
                 self.recovery.drop_cause(launch)
         finally:
             self.cluster.placer.close(keep_lent=keep_groups)
-
-
-def _named(check: Check, worker: str) -> Check:
-    findings = [replace(f.finding, worker=f.finding.worker or worker, phase="check") for f in check.faults]
-    return replace(
-        check, faults=tuple(replace(f, finding=each) for f, each in zip(check.faults, findings, strict=True))
-    )
-
-
-def _blamed(checks: Sequence[Check], counts: Callable[[Finding], bool]) -> set[CardKey]:
-    faults = ((check.node_id, fault) for check in checks for fault in check.faults if counts(fault.finding))
-    return {(node_id, ray_id) for node_id, fault in faults for ray_id in fault.ray_ids}
-
-
-def _retry_text(findings: Sequence[Finding], decision: Decision, *, is_retried: bool, is_moved: bool) -> str:
-    first, where = findings[0], listed([finding.place for finding in findings], 3)
-    avoided = "node" if decision.nodes else "card" if decision.cards else ""
-    retry = "retrying on another card" if is_moved else "retrying in a fresh process"
-    steps = [retry] * is_retried + [f"avoiding the {avoided} from now on"] * bool(avoided)
-    sentences = [f"[{first.code}] {where}: {first.found.rstrip('.')}", ", and ".join(steps).capitalize()]
-    return " ".join(f"{each}." for each in sentences if each)

@@ -45,7 +45,7 @@ class OwnRoles(Roles):
         self._decide = AlgorithmRoles(run.session)
         self._lock = threading.RLock()
         """Between the algorithm's thread, and the one that listens while it waits in RLlib."""
-        self._session.how_to_resume = "Go on in a new algorithm, with GpuAlgorithm.from_checkpoint(path)."
+        self._session.advice.how_to_resume = "Go on in a new algorithm, with GpuAlgorithm.from_checkpoint(path)."
         is_local = whole and resources.gpus and not resources.learners
         self._local = LocalLearner(run, resources, self._decide) if is_local else None
         self.devices = self._local.devices if self._local else ()

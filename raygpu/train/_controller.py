@@ -91,8 +91,8 @@ class Guard(
 
     def after_controller_start(self, train_run_context: Any) -> None:
         self._session = context.session = self.open_session()
-        self._session.how_to_resume = _KEPT
-        self._session.how_to_shrink = _how_to_shrink(self.scaling)
+        self._session.advice.how_to_resume = _KEPT
+        self._session.advice.how_to_shrink = _how_to_shrink(self.scaling)
         self._session.library = "driver" if self.booster else "torch"
         self._group: Any = None
         self._launches: list[Launch] = []  # the whole group's, and one for each replica group that Ray has replaced

@@ -67,7 +67,7 @@ class Controller(PlanningController):
         hooks.require_attributes(self._actor_cache, _private.CACHE_ATTRIBUTES)
         _private.require_checkpoint_attribute()
         advice.path = self.experiment_path
-        self._session.how_to_resume = f"Finished trials are kept. Once this is mended: {advice}."
+        self._session.advice.how_to_resume = f"Finished trials are kept. Once this is mended: {advice}."
         if arguments.get("resume_config"):
             self._learned.recall()
 

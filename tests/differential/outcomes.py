@@ -16,7 +16,6 @@ _NAMES_OF_THE_MOMENT = [
     (r"\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d(\.\d+)?", "DATE"),
     (r"(?<=_)[0-9a-f]{5}(?=_\d{5})|(?<=_)[0-9a-f]{8}(?=_\d)", "ID"),
     (r"[0-9a-f]{32}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", "UUID"),
-    (r"(?<=tfevents)\..*", ""),
     (r"(?<=DATE)\w{8}(?=/)", ""),
 ]
 _OF_RAYGPU = re.compile(r"raygpu-(report|packing)\.json")
@@ -44,15 +43,19 @@ def outcome(folder, status, varies):
     }
     cluster = json.loads(Path(folder, "cluster.json").read_text()) if Path(folder, "cluster.json").exists() else {}
     # raygpu's own actors may start, and the mailbox of guarded tasks lasts as long as its job.
-    started = {name: n for name, n in cluster.get("actors started", {}).items() if not name.startswith("RayGpu")}
+    # Train starts its PreemptionWatcher in the background, so a short run may end before that has a process.
+    ignored = ("RayGpu", "PreemptionWatcher")
+    started = {name: n for name, n in cluster.get("actors started", {}).items() if not name.startswith(ignored)}
     results = {
         _stable(name): [_row(json.loads(line)) for line in path.read_text().splitlines()]
         for name, path in paths.items()
         if path.name == "result.json"
     }
+    # TensorBoard names a file by the second in which it is opened, so a retried trial has one or two.
+    logs = {re.sub(r"(?<=tfevents)\..*", "", name) for name in paths if "tfevents" in name}
     found = {
         "exit status": status,
-        "files": sorted(map(_stable, paths)),
+        "files": sorted(map(_stable, [*logs, *(name for name in paths if "tfevents" not in name)])),
         "notes": {
             name: sorted(path.read_text().splitlines()) for name, path in paths.items() if path.suffix == ".notes"
         },
