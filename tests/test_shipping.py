@@ -14,7 +14,7 @@ from testbed import ROOT
 
 import raygpu
 from raygpu._devices.sizes import rough_size
-from raygpu._ray.shipping import shipped, shipping_base
+from raygpu._ray.shipping import shipped, shipped_before_its_base
 
 LOAD = """
 import os, pickle, sys
@@ -54,7 +54,7 @@ def another_version(tmp_path):
     (tmp_path / "site" / "users.py").write_text("import raygpu\nclass Base: used = raygpu.__version__")
     base = runpy.run_path(tmp_path / "site" / "users.py", run_name="users")["Base"]
     with mock.patch.dict(sys.modules, users=SimpleNamespace(__name__="users", Base=base)):
-        checked = type("Checked", (shipping_base(), base), {"check": shipped(rough_size)})
+        checked = shipped_before_its_base(type("Checked", (base,), {"check": shipped(rough_size)}))
         (tmp_path / "parcel").write_bytes(cloudpickle.dumps(checked))
 
 

@@ -98,13 +98,14 @@ def shipped(content: T) -> T:
     return cast(T, _Parcel(content))
 
 
-def shipping_base() -> type:
-    """An empty class to go first among the bases of a class that is pickled by value.
+def shipped_before_its_base(subclass: type[T]) -> type[T]:
+    """For a class that is pickled by value, and whose base is the user's.
 
-    The bases are unpickled in their order. So this one brings raygpu's code before the user's class can import
-    whichever raygpu the worker has installed.
+    Unpickling the base imports the user's module, and with it whichever raygpu the worker has installed. cloudpickle
+    takes the bases from `__orig_bases__` where a class has that, so the driver's raygpu can arrive first.
     """
-    return type("BringsRayGpu", (), {"_raygpu_code": shipped(None), "__module__": __name__})
+    subclass.__orig_bases__ = tuple(map(shipped, subclass.__bases__))  # type: ignore[attr-defined]
+    return subclass
 
 
 _FROM_STORE = """

@@ -18,7 +18,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from raygpu._core.events import Check
 from raygpu._core.plan import Launch, Plan
 from raygpu._ray import hooks
-from raygpu._ray.shipping import named_like, shipped
+from raygpu._ray.shipping import named_like, shipped, shipped_before_its_base
 from raygpu._worker import check as worker
 from raygpu._worker import work
 from raygpu.rllib import _private
@@ -44,6 +44,7 @@ def _checked(base: Any, plan: Plan, *, numbered: bool = False) -> Any:
     check, require_passed, pose = shipped(worker.check), shipped(worker.require_passed), shipped(posing_as)
     parcel, call = shipped(plan), shipped(work.call)
 
+    @shipped_before_its_base
     class Checked(base):  # type: ignore[misc]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             if not check(replace(parcel, role=f"{parcel.role} {os.getpid()}") if numbered else parcel):

@@ -8,7 +8,7 @@ from typing import Any
 from ray.tune.result import DONE, RESULT_DUPLICATE
 from ray.tune.trainable import FunctionTrainable
 
-from raygpu._ray.shipping import named_like, shipped, shipping_base
+from raygpu._ray.shipping import named_like, shipped, shipped_before_its_base
 from raygpu._worker import check as worker
 from raygpu._worker import tune_function, work
 from raygpu._worker.reuse import Leftovers
@@ -53,7 +53,8 @@ def checked(trainable: Any) -> Any:
             return progress(trial) > early
         return progress(trial) > 0 or getattr(trial, "_last_training_result", None) is not None
 
-    class Checked(shipping_base(), base):  # type: ignore[misc]
+    @shipped_before_its_base
+    class Checked(base):  # type: ignore[misc]
         def __init__(self, *args: Any, raygpu_plan: Any, raygpu_prepare: Any = (), **kwargs: Any) -> None:
             self._raygpu_plan, self._raygpu_started = raygpu_plan, False
             self._raygpu_leftovers = leftovers(keeps_state=not is_function)
