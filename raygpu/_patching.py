@@ -160,8 +160,15 @@ def _patch_rllib(algorithm: Any) -> None:
         return wanted if hasattr(wanted, "_raygpu_base") else for_driver(wanted)
 
     _construct_as(algorithm.Algorithm, guarded)
-    for method in ("resources", "learners"):
-        _replace(f"ray.rllib.algorithms.algorithm_config:AlgorithmConfig.{method}", explicit_zero.set_rllib_counts)
+    patches: dict[str, Patch] = {
+        "resources": explicit_zero.set_rllib_counts,
+        "learners": explicit_zero.set_rllib_counts,
+        "update_from_dict": explicit_zero.update_rllib_config,
+        "__setattr__": explicit_zero.set_rllib_attribute,
+        "__setitem__": explicit_zero.set_rllib_attribute,
+    }
+    for method, patch in patches.items():
+        _replace(f"ray.rllib.algorithms.algorithm_config:AlgorithmConfig.{method}", patch)
 
 
 _PATCHES: dict[str, Callable[[Any], None]] = {

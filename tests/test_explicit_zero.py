@@ -60,3 +60,26 @@ def test_the_swapped_factory_is_rays_own_and_notes_a_zero(bundles, is_zero):
     factory, rays = raygpu.tune.PlacementGroupFactory(bundles), ray.tune.PlacementGroupFactory(bundles)
     assert (type(factory), factory, explicit_zero.is_marked(factory)) == (type(rays), rays, is_zero)
     assert isinstance(rays, raygpu.tune.PlacementGroupFactory)
+
+
+RLLIB_FORMS = {
+    "pass": False,
+    "config = type(config).from_dict(config.to_dict())": False,
+    "config.learners(num_gpus_per_learner=0)": True,
+    "config.resources(num_gpus=0)": True,
+    "config.update_from_dict({'num_gpus_per_learner': 0})": True,
+    "config = type(config).from_dict({'num_gpus': 0})": True,
+    "config.num_gpus_per_learner = 0": True,
+    "config['num_gpus'] = 0": True,
+}
+
+
+def test_each_way_to_write_zero_gpus_in_an_rllib_config_is_noted(sim):
+    from ray.rllib.algorithms import PPOConfig, algorithm
+
+    def is_noted(statement):
+        exec(statement, names := {"config": PPOConfig()})
+        return hasattr(names["config"].copy(), explicit_zero.RLLIB_MARK)
+
+    _patching._patch_rllib(algorithm)
+    assert {statement: is_noted(statement) for statement in RLLIB_FORMS} == RLLIB_FORMS

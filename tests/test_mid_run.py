@@ -343,6 +343,21 @@ def test_an_env_runner_is_restarted_and_a_local_learner_says_how_to_resume(sim, 
     assert history(algorithm.gpu_report, "local learner") == ["failed device-fault"]
 
 
+def test_a_gpu_fault_in_a_trainer_fails_only_the_trial_that_runs_it(sim, cluster):
+    def loop():
+        if first_time(f"{here}/once"):
+            spoil(kernel="ecc", kernel_times=1, ecc_uncorrected=1)
+        compute()
+
+    def trial(config):
+        raygpu.GpuTrainer(loop, run_config=ray.train.RunConfig(storage_path=here)).fit()
+
+    here = os.getcwd()
+    options = {"num_samples": 2, "max_concurrent_trials": 1, "raise_on_failed_trial": False, "verbose": 0}
+    first, second = raygpu.tune.run(trial, resources={"gpus_per_worker": 0}, storage_path=here, **options).trials
+    assert (first.get_error().cause.code, second.status) == ("device-fault", "TERMINATED")
+
+
 def test_a_learners_fault_in_a_trial_restarts_the_trial(sim, cluster):
     def after_iteration(algorithm, result, **_):
         if first_time(f"{here}/once"):

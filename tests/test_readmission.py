@@ -132,3 +132,12 @@ def test_fewer_workers_are_suggested_only_if_some_card_is_left(dead, is_advised)
     with pytest.raises(RayGpuError) as caught:
         start(world, dict.fromkeys(dead, "device-fault").get, 2)
     assert caught.value.note.endswith("Shrink.") == is_advised
+
+
+def test_with_no_retries_the_last_cards_fault_in_mid_run_ends_the_run_at_once():
+    world = World([1], max_retries=0)
+    trial = Started(world)
+    world.cluster.verdicts[1] = "cuda-error"
+    trial.raises()
+    trial.next_step()
+    assert (world.session.error.code, world.cluster.usable()) == ("device-fault", [])

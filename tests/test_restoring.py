@@ -42,6 +42,13 @@ def test_plain_ray_resumes_a_sweep_that_raygpu_only_checked(sim, cluster):
     assert not tune.Tuner.restore(path, trainable, resume_errored=True).fit().errors
 
 
+def test_new_resources_that_drop_the_allow_list_say_so(sim, cluster, said):
+    path = raygpu.gpu_tuner(trial, resources={"device_ids": [2]}, **options()).fit().experiment_path
+    for resources in {"device_ids": [3]}, {"max_restarts": 2}:
+        raygpu.gpu_tuner.restore(path, trial, resources=resources)
+    assert sum("had device_ids=(2,). That no longer applies" in line for line in said()) == 1
+
+
 def test_tune_run_resumes_on_the_gpus_that_raygpu_init_allowed(sim, cluster):
     arguments = {"name": "sweep", "storage_path": os.getcwd(), "config": {"here": os.getcwd()}, "verbose": 0}
     arguments |= {"resume": "AUTO+ERRORED", "raise_on_failed_trial": False, "resources_per_trial": {"cpu": 2}}

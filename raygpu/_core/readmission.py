@@ -39,7 +39,8 @@ class Readmission:
         self._rest_s = max(2 * spec.check_timeout_s, _LEAST_REST_S)
         self._resting_until: dict[CardKey, float] = {}
         self._outage_since: dict[_Need, float] = {}
-        self._computed_wrongly: set[CardKey] = set()
+        self._never_again: set[CardKey] = set()
+        self._may_retest = spec.max_retries > 0
 
     def admit(self, request: Request, copies: int | None = 1) -> None:
         """Raise if a request cannot fit, even with the GPUs that may be tried again."""
@@ -75,11 +76,15 @@ class Readmission:
             del self._resting_until[card]
         self._cluster.readmit(cards, ())
 
-    def condemn(self, cards: Collection[CardKey], *, computed_wrongly: bool) -> None:
-        """These GPUs have shown a fault, so no rest ends for them. One that computed wrongly is never tried again."""
+    def condemn(self, cards: Collection[CardKey], *, may_pass_while_faulty: bool) -> None:
+        """These GPUs have shown a fault, so no rest ends for them.
+
+        A check cannot clear a GPU that has computed wrongly, or that keeps failing in mid-run and passing afterwards.
+        Such a GPU is never tried again.
+        """
         for card in cards:
             self._resting_until.pop(card, None)
-        self._computed_wrongly.update(cards if computed_wrongly else ())
+        self._never_again.update(cards if may_pass_while_faulty else ())
 
     # In an outage.
 
@@ -94,6 +99,8 @@ class Readmission:
 
         `findings` are those of the check that has just failed.
         """
+        if not self._may_retest:
+            return False
         if any(each.scope in (Scope.REQUEST, Scope.PLACEMENT) or each.code == "low-memory" for each in findings):
             return False
         cards, nodes = self._may_return()
@@ -113,5 +120,5 @@ class Readmission:
             self._emit(Said(f"the check has passed again after {self._now() - since:.0f} s, and the run goes on."))
 
     def _may_return(self) -> tuple[set[CardKey], set[str]]:
-        worked, avoided = self._policy.cards_that_worked - self._computed_wrongly, self._cluster.avoided
+        worked, avoided = self._policy.cards_that_worked - self._never_again, self._cluster.avoided
         return worked & avoided.cards, {node_id for node_id, _ in worked} & avoided.nodes

@@ -187,7 +187,7 @@ class Recovery:
     def _on_bad_cards(self, incident: Incident, bad: Mapping[CardKey, Finding]) -> Blamed:
         """Other trials that share such a card cannot be trusted either."""
         for card, finding in bad.items():
-            self._avoid(incident, [card], [finding])
+            self._avoid([card], [finding], may_pass_while_faulty=incident.taints_results or computes_wrongly([finding]))
         return {
             worker: [replace(bad[card], worker=worker.name) for card in sorted(cards)]
             for worker in (*incident.workers, *self._running.all())
@@ -198,12 +198,12 @@ class Recovery:
         blamed = {worker: [finding] for worker, finding in incident.faults_despite_retest() if incident.retest}
         for worker, findings in blamed.items():
             if cards := self.restarts.strike(worker.cards if len(worker.cards) == 1 else ()):
-                self._avoid(incident, cards, findings)
+                self._avoid(cards, findings, may_pass_while_faulty=True)
         return blamed
 
-    def _avoid(self, incident: Incident, cards: Collection[CardKey], findings: Sequence[Finding]) -> None:
+    def _avoid(self, cards: Collection[CardKey], findings: Sequence[Finding], *, may_pass_while_faulty: bool) -> None:
         self._cluster.avoid(cards, (), findings)
-        self._readmission.condemn(cards, computed_wrongly=incident.taints_results or computes_wrongly(findings))
+        self._readmission.condemn(cards, may_pass_while_faulty=may_pass_while_faulty)
 
     def _interrupt(self, incident: Incident, blamed: Blamed) -> None:
         for launch in dict.fromkeys(worker.launch for worker in blamed):

@@ -51,7 +51,6 @@ class Session:
         self.read, self.accept, self.post = inbox.read, inbox.accept, inbox.post
         self.advice = Advice(cluster)
         verdicts = Verdicts(
-            spec,
             cluster,
             self._policy,
             self._readmission,

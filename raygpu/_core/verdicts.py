@@ -17,13 +17,11 @@ from raygpu._core.ports import Cluster
 from raygpu._core.readmission import RETEST_PAUSE_S, Readmission
 from raygpu._core.waiting import Waiting
 from raygpu.errors import Finding, RayGpuError, Scope, error_for, listed
-from raygpu.spec import GpuSpec
 
 
 class Verdicts:
     def __init__(
         self,
-        spec: GpuSpec,
         cluster: Cluster,
         policy: Policy,
         readmission: Readmission,
@@ -34,7 +32,7 @@ class Verdicts:
         spare_cards_fail: Callable[[Request, Sequence[Finding]], bool],
     ) -> None:
         """`spare_cards_fail` checks the GPUs that no worker has tried, and says whether none of them works."""
-        self._spec, self._cluster, self._policy, self._readmission = spec, cluster, policy, readmission
+        self._cluster, self._policy, self._readmission = cluster, policy, readmission
         self._inbox, self._waiting, self._advice, self._emit = inbox, waiting, advice, emit
         self._spare_cards_fail = spare_cards_fail
         self._has_started = False
@@ -62,7 +60,7 @@ class Verdicts:
             return True
         launch.faults = findings
         self._cluster.avoid(decision.cards, decision.nodes, decision.causes)
-        self._readmission.condemn(decision.cards, computed_wrongly=computes_wrongly(findings))
+        self._readmission.condemn(decision.cards, may_pass_while_faulty=computes_wrongly(findings))
         if any(check.in_driver for check in checks):
             raise error_for(findings, f"{NOT_STARTED} Restart Python to try again.")
         self._plan_retry(launch, checks, decision, is_mid_run=is_mid_run)
@@ -72,7 +70,7 @@ class Verdicts:
     def _plan_retry(self, launch: Launch, checks: Sequence[Check], decision: Decision, *, is_mid_run: bool) -> None:
         """Set the pause before the next attempt, or raise the error that ends the run."""
         readmission, request = self._readmission, launch.request
-        was_in_outage, may_retest = readmission.is_in_outage(request), self._spec.max_retries and not launch.is_call
+        was_in_outage, may_retest = readmission.is_in_outage(request), not launch.is_call
         is_short = not decision.retry or decision.is_last_resort
         is_retested = may_retest and is_short and readmission.retests_for(request, launch.faults)
         if is_retested or not decision.retry:

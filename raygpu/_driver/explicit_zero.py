@@ -100,3 +100,27 @@ def set_rllib_counts(rays: Callable[..., Any], config: Any, *args: Any, **kwargs
     if any(kwargs.get(name) == 0 for name in RLLIB_COUNTS):
         setattr(config, RLLIB_MARK, True)
     return result
+
+
+def is_written_by_hand(values: Any) -> bool:
+    """For an RLlib config that is a dict. One from `to_dict()` has every key, with the defaults' zeros."""
+    return isinstance(values, dict) and "_fake_gpus" not in values
+
+
+def update_rllib_config(rays: Callable[..., Any], config: Any, config_dict: Any) -> Any:
+    """Wraps `AlgorithmConfig.update_from_dict`, which `from_dict` calls too."""
+    result = rays(config, config_dict)
+    if is_written_by_hand(config_dict) and any(config_dict.get(name) == 0 for name in RLLIB_COUNTS):
+        setattr(config, RLLIB_MARK, True)
+    return result
+
+
+def set_rllib_attribute(rays: Callable[..., None], config: Any, name: str, value: Any) -> None:
+    """Wraps `AlgorithmConfig.__setattr__` and `__setitem__`, through which RLlib also sets its own defaults."""
+    rays(config, name, value)
+    if name in RLLIB_COUNTS and value == 0:
+        frame = sys._getframe()
+        while frame.f_back and frame.f_globals.get("__name__") in (__name__, "raygpu._patching"):
+            frame = frame.f_back
+        if not str(frame.f_globals.get("__name__")).startswith(("ray.", "raygpu.")):
+            setattr(config, RLLIB_MARK, True)

@@ -17,7 +17,7 @@ from raygpu.errors import Finding
 
 
 def allowed_ids(limits: Sequence[Limit], *, idle_only: bool) -> list[str] | None:
-    """Ray's ids for this node's GPUs that may be used. None if NVML shows none."""
+    """Ray's ids for this node's GPUs that may be used. None if neither NVML nor the raylet's mask shows any."""
 
     def is_idle(card: Card) -> bool:
         """Once the job has found a GPU idle, whatever is on it may be the job's own."""
@@ -28,21 +28,24 @@ def allowed_ids(limits: Sequence[Limit], *, idle_only: bool) -> list[str] | None
     machine = numbering.this_node_despite_a_hang()
     uuids = numbering.uuids_of_ray_ids(machine)
     uuid_mask.bind(uuids, machine)
-    is_allowed, cards = assignment.allow_list(limits), numbering.cards_of(machine, list(uuids), uuids)
+    ray_ids = list(uuids) or private.raylet_entries() or []
+    is_allowed, cards = assignment.allow_list(limits), numbering.cards_of(machine, ray_ids, uuids)
     ids = [
         ray_id
-        for ray_id, card in zip(uuids, cards, strict=True)
+        for ray_id, card in zip(ray_ids, cards, strict=True)
         if is_allowed(card) and not machine.slurm_withholds(card) and (not idle_only or is_idle(card))
     ]
-    return ids if uuids else None
+    return ids if ray_ids else None
 
 
 def confine(limits: Sequence[Limit], *, idle_only: bool) -> list[str] | None:
     """Hide the GPUs that the run may not use. Returns Ray's ids for the others, or None if nothing limits the run."""
     if not (limits or idle_only or "SLURM_JOB_ID" in os.environ):
         return private.raylet_entries()
-    environment.narrow_mask(allowed := allowed_ids(limits, idle_only=idle_only) or [])
-    return allowed
+    if (allowed := allowed_ids(limits, idle_only=idle_only)) is None and not (limits or idle_only):
+        return None
+    environment.narrow_mask(allowed or [])  # GPUs that cannot be told apart may all be outside the allow-list
+    return allowed or []
 
 
 def computes() -> bool:

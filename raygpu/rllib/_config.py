@@ -13,7 +13,7 @@ from ray.rllib.policy.policy import PolicySpec
 
 from raygpu._core.capacity import Request, with_accelerator
 from raygpu._driver.context import driver
-from raygpu._driver.explicit_zero import RLLIB_COUNTS, RLLIB_MARK
+from raygpu._driver.explicit_zero import RLLIB_COUNTS, RLLIB_MARK, is_written_by_hand
 from raygpu._driver.run import Run
 from raygpu._driver.settings import Settings, conflict
 from raygpu._ray import hooks
@@ -107,8 +107,8 @@ def changes_for(algorithm: Any, given: Any, planned: Mapping[str, Any], *, on_cp
 
 
 def _written_keys(given: Any) -> Collection[str]:
-    """Under `raygpu run`, what a script wrote in a dict is explicit. A config's `to_dict()` has every key."""
-    return given if driver.flags.installed and isinstance(given, dict) and "_fake_gpus" not in given else ()
+    """Under `raygpu run`, what a script wrote in a dict is explicit."""
+    return given if driver.flags.installed and is_written_by_hand(given) else ()
 
 
 def _learner_gpus(

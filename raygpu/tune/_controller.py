@@ -47,6 +47,17 @@ class _Held:
     has_failed: bool = False
 
 
+def _error_that_ends_the_sweep(exception: Exception) -> RayGpuError | None:
+    """raygpu's error from a trainer or model in a trial, which every other trial would meet too.
+
+    A GPU that fails or stalls in mid-run fails only that trial, as in plain Ray.
+    """
+    if not isinstance(error := getattr(exception, "cause", None), RayGpuError):
+        return None
+    is_mid_run = error.code in ("device-fault", "stalled") and error.findings[0].phase in ("run", "end")
+    return None if is_mid_run else error
+
+
 class Controller(PlanningController):
     def __init__(self, run: Run, advice: RestoreAdvice, **arguments: Any) -> None:
         folder = arguments["storage"].storage_filesystem, arguments["storage"].experiment_fs_path
@@ -208,8 +219,8 @@ class Controller(PlanningController):
         ray_method = super()._trial_task_failure
         if trial in self._died_resetting:  # the same death, reported a second time for the `reset` call
             self._died_resetting.remove(trial)
-        elif isinstance(cause := getattr(exception, "cause", None), RayGpuError):  # from a trainer or model in it
-            self._session.defer(cause)
+        elif error := _error_that_ends_the_sweep(exception):
+            self._session.defer(error)
         elif trial in self._held or trial in self._trial_to_actor:
             if trial not in self._held:
                 self._session.read()
@@ -227,8 +238,8 @@ class Controller(PlanningController):
 
     def _settle(self, trial: Trial) -> None:
         held = self._held[trial]
-        if not self._planned[trial].is_function:  # Ray itself restores a class, if it has a checkpoint or is to get one
-            held.launch.work.can_resume = bool(trial.has_checkpoint() or trial.checkpoint_freq)
+        if not self._planned[trial].is_function:  # Ray itself restores a class from its checkpoint
+            held.launch.work.can_resume = trial.has_checkpoint()
         if (next_step := self._session.next_step(held.launch, has_failed=held.has_failed)) is None:
             return
         del self._held[trial]

@@ -16,6 +16,7 @@ from ray.tune import Experiment, RunConfig
 from raygpu._core.columns import DEVICE
 from raygpu._driver.context import driver
 from raygpu._driver.report_file import ReportFile
+from raygpu._driver.settings import ALLOW_LISTS
 from raygpu._log import say
 from raygpu._ray import hooks
 from raygpu._ray.job import Selection
@@ -92,6 +93,17 @@ def earlier_settings(folder: Folder) -> tuple[GpuSpec | None, Selection]:
     if report.unknown_spec_fields:
         say(f"the earlier run also had {listed(list(report.unknown_spec_fields))}, which this raygpu cannot apply.")
     return spec, Selection(of_init.device_ids, of_init.exclude_device_ids)
+
+
+def name_dropped_allow_list(folder: Folder, spec: GpuSpec) -> None:
+    """`resources` replaces the whole stored spec, which is easy to overlook when only one field is to change."""
+    with contextlib.suppress(Exception):  # with `resources`, the report need not be readable
+        report = ReportFile(*folder).read()
+        earlier = report.spec.model_dump(include={*ALLOW_LISTS}, exclude_defaults=True) if report else {}
+        dropped = [name for name in earlier if not (getattr(spec, name) or name in driver.flags.values)]
+        if dropped:
+            settings = " and ".join(f"{name}={earlier[name]!r}" for name in dropped)
+            say(f"the earlier run had {settings}. That no longer applies, since `resources` replaces its whole spec.")
 
 
 def _ran_under_raygpu(folder: Folder) -> bool:

@@ -16,7 +16,7 @@ from raygpu._driver.settings import Settings
 from raygpu._ray import hooks
 from raygpu._ray.job import Selection
 from raygpu.report import GpuReport
-from raygpu.spec import Resources
+from raygpu.spec import Resources, as_spec
 from raygpu.tune import _private, _resources, _restoring
 
 if TYPE_CHECKING:
@@ -32,6 +32,8 @@ def _settings(resources: Resources, resumed: _restoring.Folder | None = None) ->
     earlier_selection = Selection()
     if resumed and resources is None:
         resources, earlier_selection = _restoring.earlier_settings(resumed)
+    elif resumed:
+        _restoring.name_dropped_allow_list(resumed, as_spec(resources))
     settings = Settings(resources, {"gpus_per_worker": 0} if driver.flags.in_trial else None)
     settings.earlier_selection = earlier_selection
     return settings

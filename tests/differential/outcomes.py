@@ -18,6 +18,7 @@ _NAMES_OF_THE_MOMENT = [
     (r"[0-9a-f]{32}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", "UUID"),
     (r"(?<=DATE)\w{8}(?=/)", ""),
 ]
+_NAMED_BY_THE_SECOND = re.compile(r"(?<=tfevents)\..*|(?<=state)-\d{4}-[^/]*$")
 _OF_RAYGPU = re.compile(r"raygpu-(report|packing)\.json")
 _NOT_THE_PROGRAMS = re.compile(r"^(\.|ray_bootstrap_config|cluster\.json)")
 
@@ -51,11 +52,12 @@ def outcome(folder, status, varies):
         for name, path in paths.items()
         if path.name == "result.json"
     }
-    # TensorBoard names a file by the second in which it is opened, so a retried trial has one or two.
-    logs = {re.sub(r"(?<=tfevents)\..*", "", name) for name in paths if "tfevents" in name}
+    # A retry or a restore adds another such file only if it comes in a later second, so they count once.
+    by_second = {name for name in paths if _NAMED_BY_THE_SECOND.search(name)}
+    files = [*(paths.keys() - by_second), *{_NAMED_BY_THE_SECOND.sub("", name) for name in by_second}]
     found = {
         "exit status": status,
-        "files": sorted(map(_stable, [*logs, *(name for name in paths if "tfevents" not in name)])),
+        "files": sorted(map(_stable, files)),
         "notes": {
             name: sorted(path.read_text().splitlines()) for name, path in paths.items() if path.suffix == ".notes"
         },

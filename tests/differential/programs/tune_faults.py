@@ -23,7 +23,7 @@ def function(config):
         tune.report({"epoch": number}, checkpoint=checkpoint)
 
 
-class WithoutCheckpoints(tune.Trainable):
+class BeforeItsFirstCheckpoint(tune.Trainable):
     def setup(self, config):
         note("runs", config["case"])
 
@@ -35,10 +35,11 @@ class WithoutCheckpoints(tune.Trainable):
 kind, max_failures = sys.argv[1], int(sys.argv[2])
 os.mkdir(os.path.expanduser("~/.empty"))
 analysis = tune.run(
-    WithoutCheckpoints if kind == "class" else function,
+    BeforeItsFirstCheckpoint if kind == "class" else function,
     config={"case": kind, "saves": kind == "saves"},
     resources_per_trial={"gpu": 1},
     max_failures=max_failures,
+    checkpoint_config=tune.CheckpointConfig(checkpoint_frequency=100 if kind == "class" else 0),
     raise_on_failed_trial=False,
 )
 note("status", analysis.trials[0].status)
