@@ -54,7 +54,9 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
             path = page.parent / target if target else page
             assert path.exists(), (name, target)
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
-            assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings], (name, anchor)
+            assert not anchor or anchor in [
+                re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings
+            ], (name, anchor)
 
 
 def test_the_commands_and_spec_files_shown_are_valid():

@@ -9,7 +9,7 @@ def trial(config, offset):
     note("runs", config["n"])
     for epoch in epochs(tune, 3):
         note("sums", config["n"], epoch, total() + offset)
-        if (config["n"], epoch) == (1, 1):
+        if config["n"] == 1:  # before any result, as Ray's background sync decides whether a retry keeps those
             raise ZeroDivisionError("a bug")
 
 
