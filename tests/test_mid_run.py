@@ -355,7 +355,7 @@ def test_a_gpu_fault_in_a_trainer_fails_only_the_trial_that_runs_it(sim, cluster
     here = os.getcwd()
     options = {"num_samples": 2, "max_concurrent_trials": 1, "raise_on_failed_trial": False, "verbose": 0}
     first, second = raygpu.tune.run(trial, resources={"gpus_per_worker": 0}, storage_path=here, **options).trials
-    assert (first.get_error().cause.code, second.status) == ("device-fault", "TERMINATED")
+    assert (first.get_pickled_error().cause.code, second.status) == ("device-fault", "TERMINATED")
 
 
 def test_a_learners_fault_in_a_trial_restarts_the_trial(sim, cluster):

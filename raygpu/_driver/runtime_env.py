@@ -37,7 +37,7 @@ def without_mask(runtime_env: Any, where: str) -> Any:
 def refuse_mask_in_job(runtime_env: Mapping[str, Any] | None) -> None:
     """It is too late to take a mask out. One that the cluster's only node was started with changes nothing."""
     mask = _variables(runtime_env).get(MASK)
-    if mask is not None and not (private.started_here() and mask.split(",") == private.raylet_entries()):
+    if mask is not None and not (private.started_here() and mask == os.environ.get(MASK)):
         raise _bad_mask(mask, "the job's runtime_env")
 
 

@@ -54,6 +54,8 @@ class Guarded:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if "_wishes" in state:  # the name under which raygpu 0.1.0 stored it
+            self._wanted = vars(self).pop("_wishes")
         if isinstance(state["_settings"], dict):  # earlier releases stored the objects themselves
             self._settings, self._wanted = Settings(None, forced={}), _scaling.Scaling(**state["_wanted"])
             vars(self._settings).update(state["_settings"])
