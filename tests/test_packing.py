@@ -76,16 +76,15 @@ def test_a_process_is_reused_only_where_the_next_trial_would_be_placed_and_cappe
     assert model.sweep.may_renew(model.run(25).live[0].launch, "next") == is_reused
 
 
-def test_trials_that_saturate_the_card_are_tried_together_only_now_and_then():
-    plain, packed = (Model(some(20, duty=1), gpus_per_worker=share).run() for share in (1, "auto"))
-    assert packed.gpus[0].most_at_once == 2
-    assert packed.seconds <= 1.01 * plain.seconds
-    assert "one trial at once" in packed.said[1]
-    assert "went no faster" in packed.said[1]
+@pytest.mark.parametrize("shows_progress", [True, False])
+def test_no_trial_is_added_to_a_busy_card(shows_progress):
+    model = Model(some(8, duty=1, shows_progress=shows_progress)).run()
+    assert model.gpus[0].most_at_once == 1
+    assert [("one trial at once" in line, "100% busy" in line) for line in model.said] == [(True, True)]
 
 
-def test_a_busy_card_takes_no_second_trial_if_no_speed_can_be_measured():
-    assert Model(some(4, duty=1, shows_progress=False)).run().gpus[0].most_at_once == 1
+def test_trials_that_end_before_they_are_read_are_packed_too():
+    assert Model(some(30, seconds=0.5)).run().gpus[0].most_at_once > 3
 
 
 def test_a_card_in_exclusive_mode_runs_one_trial_at_a_time():
@@ -93,8 +92,7 @@ def test_a_card_in_exclusive_mode_runs_one_trial_at_a_time():
 
 
 def test_packing_ends_near_the_limit_of_the_cards_compute():
-    model = Model(some(40, mib=100, seconds=100, duty=0.3)).run(50)
-    assert 3 <= model.sweep.packer.paces["a", "0"].limit <= 6
+    assert Model(some(20, mib=100, seconds=100, duty=0.25)).run().gpus[0].most_at_once == 4
 
 
 @pytest.mark.parametrize(("limit", "words"), [({"cpus": 3}, "Ray's CPUs"), ({"host_mib": 7000}, "node's own memory")])

@@ -99,12 +99,13 @@ def test_the_only_card_gets_six_attempts_when_it_dies():
     assert [policy.failed("trial", blame("no-device"), nothing_else).retry for _ in range(6)] == [True] * 5 + [False]
 
 
-def test_a_trial_that_alone_keeps_failing_on_a_working_card_is_not_retried_for_ever():
+@pytest.mark.parametrize(("sure", "retries"), [(True, 20), (False, 3)])
+def test_once_a_gpu_has_worked_only_failures_that_no_gpu_is_to_blame_for_spend_retries(sure, retries):
     policy, retried = Policy(3), []
-    for _ in range(10):
+    for _ in range(20):
         policy.worked(CARDS[:1])
-        retried.append(policy.failed("trial", blame("cuda-error"), plenty).retry)
-    assert retried == [True] * 9 + [False]
+        retried.append(policy.failed("trial", blame("cuda-error", sure=sure), plenty).retry)
+    assert retried == [True] * retries + [False] * (20 - retries)
 
 
 def test_one_dead_card_of_three_never_costs_a_trial():

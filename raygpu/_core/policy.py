@@ -18,8 +18,6 @@ FitsWithout = Callable[[Collection[CardKey], Collection[str]], bool]
 # Failures in a row that condemn a card. One that has worked gets more, or random faults would thin out a long sweep.
 _STRIKES = {False: 3, True: 5}
 _MOST_STRIKES = 10  # a card that fails one start in five does that once in ten million tries
-# A start that fails on a card that has worked is probably chance, so this many of them spend one of a unit's retries.
-_CHANCES = 3
 _SLOW = ("low-memory", "check-timeout")  # too costly to retry that often
 _LOW_MEMORY_STRIKES = {False: 1, True: 2}  # each has already cost memory_wait_s
 _FIRST_DELAY_S, _LONGEST_DELAY_S = 0.5, 30.0
@@ -57,17 +55,11 @@ class Decision:
     """A card has failed often enough to be avoided, but the run cannot do without it."""
 
 
-@dataclass(frozen=True)
-class _Failure:
-    passes: dict[CardKey, int]
-    """How often each blamed card had worked by then. Empty if no card is surely to blame."""
-    is_quick: bool
-    had_spares: bool
-    """Whether the run could have done without those cards."""
-
-
 class Policy:
     """A *unit* is what has a budget of retries: a trial, or a group of workers that start together.
+
+    Each failed check spends one of the unit's retries. But once any GPU has passed a check in the run, failures that
+    belong to a particular GPU count against that GPU alone, which is avoided after too many in a row.
 
     With `exhaustive`, a unit that runs out of retries moves on to untried cards as long as none has worked,
     because `fallback="cpu"` may apply only once every card has failed.
@@ -80,7 +72,8 @@ class Policy:
         self._struck_at: dict[CardKey, float] = {}
         self._passes: Counter[CardKey] = Counter()
         self._comebacks: Counter[CardKey] = Counter()
-        self._failures: dict[Hashable, list[_Failure]] = {}
+        self._failures: dict[Hashable, list[bool]] = {}
+        """For each of a unit's failed checks, whether particular GPUs were to blame."""
         self._tries: Counter[Hashable] = Counter()
         self.isolate = False
         """Whether the next checks should try each card by itself."""
@@ -147,10 +140,8 @@ class Policy:
             last_resort = bool(struck) and not fits_without(cards | struck, nodes)
             if not last_resort:
                 cards |= struck
-            is_clear = len(suspects) == len(transient) and all(blame.sure for blame in transient)
-            passes = {card: self._passes[card] for blame in suspects for card in blame.cards} if is_clear else {}
-            is_quick = all(blame.finding.code not in _SLOW for blame in transient)
-            self._failures.setdefault(unit, []).append(_Failure(passes, is_quick, not last_resort))
+            blames_gpus = len(suspects) == len(transient) and all(blame.sure and blame.cards for blame in transient)
+            self._failures.setdefault(unit, []).append(blames_gpus)
             spent = self._spent(unit) > self._max_retries or (last_resort and self._is_hopeless(struck, suspects))
 
         if spent or not self._max_retries:
@@ -193,17 +184,8 @@ class Policy:
 
         return any(is_hopeless(card, blame.finding) for blame in suspects for card in blame.cards if card in struck)
 
-    def _spent(self, unit: Hashable) -> float:
-        """How many retries a unit's failures have cost it."""
-        others_work = any(card not in self._streaks for card in self._passes)
-        chances = 0
-        for each in self._failures[unit]:
-            still_bad = all(self._passes[card] == passes for card, passes in each.passes.items())
-            if each.passes and still_bad and each.had_spares and others_work:
-                continue  # that one was the card's doing
-            by_chance = each.passes and each.is_quick and all(card in self._passes for card in each.passes)
-            chances += 1 if by_chance else _CHANCES
-        return chances / _CHANCES
+    def _spent(self, unit: Hashable) -> int:
+        return sum(not (blames_gpus and self.any_worked) for blames_gpus in self._failures[unit])
 
 
 def exonerated(checks: Sequence[Check]) -> list[Check]:

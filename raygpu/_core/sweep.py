@@ -179,7 +179,7 @@ class Sweep:
         elif isinstance(event, OfAttempt) and event.attempt in trial.attempts:
             check, unit = trial.attempts[event.attempt]
             if isinstance(event, Load) and trial.slot and trial.slot.unit == unit:
-                self.packer.measure(trial.slot, event, self._now())
+                self.packer.measure(trial.slot, event)
                 self._occupancy.holds(check.node_id, check.pid, trial.slot.size)
             elif isinstance(event, Failed) and (lack := event.shortfall):
                 self._occupancy.holds(check.node_id, check.pid, lack.held)
@@ -255,9 +255,7 @@ class Sweep:
         if self._by_slot:
             self._reconsider_cards(now)
             self._place(now)
-            if reasons := self.packer.adjust(now):
-                self._place(now)
-            self._log.of_plans(self._offers, reasons, now)
+            self._log.of_plans(self._offers, now)
             self._publish_caps()
         self._cluster.placer.expect(self._demand())
 
@@ -284,10 +282,8 @@ class Sweep:
             self.packer.host_room[reading.node_id] = reading.host_room
             for ray_id, (card, percent) in reading.cards.items():
                 self._occupancy.saw((reading.node_id, ray_id), card, reading.time)
-                # Between two trials a card is idle, however busy each keeps it.
-                slots = self.packer.on_card.get((reading.node_id, ray_id), ())
-                if percent is not None and any(each.is_at_work for each in slots):
-                    self._occupancy.cards[reading.node_id, ray_id].percents.append(percent)
+                if self._budget.learns:
+                    self.packer.saw_utilization(self._occupancy.cards[reading.node_id, ray_id], percent)
 
     def _close_cards(self) -> None:
         closed = {}

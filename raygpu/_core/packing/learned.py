@@ -7,8 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from raygpu._core.packing.occupancy import Occupancy
-from raygpu._core.packing.pace import MOST_AT_ONCE
-from raygpu._core.packing.packer import Packer
+from raygpu._core.packing.packer import MOST_AT_ONCE, Packer
 from raygpu._core.packing.slots import Grant
 
 FILE_NAME = "raygpu-packing.json"
@@ -38,8 +37,8 @@ class Learned(BaseModel):
             for model, s in packer.budget.sizes.items()
             for unit, size in s.on_card.items()
         ]
-        paces = sorted(packer.paces.items(), key=lambda each: each[1].proven)
-        at_once = {**packer.first_limits, **{occupancy.cards[card].card.name: pace.proven for card, pace in paces}}
+        limits = sorted(packer.limits.items(), key=lambda each: each[1])
+        at_once = {**packer.first_limits, **{occupancy.cards[card].card.name: limit for card, limit in limits}}
         grants = {str(unit): (grant.needed, grant.wanted) for unit, grant in packer.budget.grants.items()}
         return cls(trials=trials, grants=grants, at_once={name: n for name, n in at_once.items() if name})
 

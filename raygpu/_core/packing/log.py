@@ -9,7 +9,7 @@ from raygpu._core.capacity import Request
 from raygpu._core.events import Emit, Said, Warned
 from raygpu._core.packing.budget import Offer
 from raygpu._core.packing.occupancy import CardState, Occupancy
-from raygpu._core.packing.packer import HOST_MEMORY, MEMORY, PACE, Packer
+from raygpu._core.packing.packer import COMPUTE, HOST_MEMORY, MEMORY, Packer
 from raygpu._core.packing.slots import Slot
 from raygpu._core.policy import CardKey
 from raygpu._devices.sizes import rough_size
@@ -27,23 +27,20 @@ class PackingLog:
         self._crowded: set[CardKey] = set()
         self._has_warned_of_wall_time = False
 
-    def of_plans(self, offers: Mapping[Request, Offer], reasons: Mapping[CardKey, str], now: float) -> None:
-        """`reasons` are those for the limits that have just changed."""
+    def of_plans(self, offers: Mapping[Request, Offer], now: float) -> None:
         packer, changes = self._packer, defaultdict(list)
         for request, offer in offers.items() if packer.budget.learns else ():
             if (expected := packer.budget.sizes_of(request).expected) is None:
                 continue
             for state in (each for each in offer.cards if packer.on_card[each.key] and each.room):
-                fit, limit = (
-                    state.room // packer.budget.reservation(Slot(None, request), state),
-                    packer.pace(state).limit,
-                )
+                fit, limit = state.room // packer.budget.reservation(Slot(None, request), state), packer.limit(state)
                 count, earlier = min(fit, limit), self._plans.get((request, state.key))
-                if count == earlier or (earlier is None and count == 1 < fit):
+                is_small_change = earlier and limit < fit and earlier / 3 < count < earlier * 3  # utilisation wavers
+                if count == earlier or is_small_change or (state.key not in packer.limits and count == 1 < fit):
                     continue
                 self._plans[request, state.key] = count
                 if now >= self._said_at.get((state.card.name, count), -_REPEAT_S) + _REPEAT_S:
-                    reason = "its memory holds no more" if fit <= limit else reasons.get(state.key, "")
+                    reason = "its memory holds no more" if fit <= limit else _on_utilization(state)
                     changes[count, expected].append((state, reason))
         for (count, expected), cards in changes.items():
             self._said_at.update({(state.card.name, count): now for state, _ in cards})
@@ -53,7 +50,7 @@ class PackingLog:
                 f"and {rough_size(state.context)} of context for each{'; ' * bool(reason)}{reason}."
             )
         for card, obstacle in packer.obstacles.items() if packer.budget.learns else ():
-            if obstacle not in (MEMORY, PACE, "GPU", *self._limits) and packer.on_card[card]:
+            if obstacle not in (MEMORY, COMPUTE, "GPU", *self._limits) and packer.on_card[card]:
                 self._limits.add(obstacle)
                 cause = "the node's own memory is" if obstacle == HOST_MEMORY else f"Ray's {obstacle}s are"
                 self._say(f"no more trials on {self._occupancy.cards[card].host} for now, as {cause} used up.")
@@ -81,6 +78,11 @@ class PackingLog:
             found = f"it is {now[card]}, which leaves {rough_size(state.room)}: too little for this sweep's trials."
             fix = "none is needed: trials keep off the card until it has room again. Or ask the holder to move."
             self._emit(Warned((Finding("low-memory", found, fix, state.host, state.card.id, model=state.card.name),)))
+
+
+def _on_utilization(state: CardState) -> str:
+    percent = max(state.utilizations, default=0)
+    return f"each keeps the card {percent:.0f}% busy" if percent >= 1 else ""
 
 
 def _trials(count: int) -> str:

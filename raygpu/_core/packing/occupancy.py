@@ -32,8 +32,8 @@ class CardState:
     has_stranger: bool = False
     """It may be one that NVML does not list."""
     measured_context: int | None = None
-    percents: deque[int] = field(default_factory=lambda: deque(maxlen=2))
-    """The latest readings of its utilisation."""
+    utilizations: deque[float] = field(default_factory=lambda: deque(maxlen=2))
+    """The latest readings of its utilisation, in percent for each trial that was at work."""
 
     @property
     def room(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
@@ -10,13 +11,15 @@ from raygpu._core.capacity import Request
 from raygpu._core.events import Load
 from raygpu._core.packing.budget import HEADROOM, Budget, Offer
 from raygpu._core.packing.occupancy import CardState, Occupancy
-from raygpu._core.packing.pace import Pace, Span
 from raygpu._core.packing.slots import Slot
 from raygpu._core.policy import CardKey
 
+MOST_AT_ONCE = 64
+BUSY_PERCENT = 90
+_LARGEST_STEP = 4  # a trial that is still loading its data says little about the next ones
 _PASS_OVER_S = 2.0
 
-MEMORY, PACE, HOST_MEMORY = "memory", "pace", "host memory"
+MEMORY, COMPUTE, HOST_MEMORY = "memory", "compute", "host memory"
 """What can keep a trial off a card, beside the names of Ray's resources."""
 
 
@@ -25,7 +28,8 @@ class Packer:
         self._occupancy, self.budget = occupancy, budget
         self.first_limits: dict[str | None, int] = {}
         """By the name of a card, from the run that this one was restored from."""
-        self.paces: dict[CardKey, Pace] = {}
+        self.limits: dict[CardKey, int] = {}
+        """How many trials each card's utilisation has room for."""
         self.host_room: dict[str, int] = {}
         """By node id, the bytes of its own memory that more trials may take."""
         self.obstacles: dict[CardKey, str] = {}
@@ -157,7 +161,7 @@ class Packer:
             return None
         if state.card.compute_mode == "exclusive":
             return "GPU"
-        return PACE if len(others) >= self.pace(state).limit else None
+        return COMPUTE if len(others) >= self.limit(state) else None
 
     def _on_the_host(self, slot: Slot, state: CardState) -> str | None:
         """Each card gets one trial, as it would without packing."""
@@ -172,22 +176,31 @@ class Packer:
 
     # Learning.
 
-    def pace(self, state: CardState) -> Pace:
-        if state.key not in self.paces:
-            self.paces[state.key] = Pace(self.first_limits.get(state.card.name, 1))
-        return self.paces[state.key]
+    def limit(self, state: CardState) -> int:
+        return self.limits.get(state.key) or self.first_limits.get(state.card.name, 1)
 
-    def measure(self, slot: Slot, load: Load, now: float) -> None:
+    def saw_utilization(self, state: CardState, percent: int | None) -> None:
+        """No trial is added to a GPU that is busy. Trials that are still starting count as if they worked already."""
+        slots = self.on_card[state.key]
+        working, measured = sum(each.is_at_work for each in slots), sum(each.is_measured for each in slots)
+        if not working:  # between two trials a GPU is idle, however busy each keeps it
+            return
+        state.utilizations.append((percent or 0) / working)
+        if not measured:
+            return
+        each_takes = max(state.utilizations)
+        if each_takes * working >= BUSY_PERCENT:
+            self.limits[state.key] = max(working - 1, 1)
+        else:
+            most = min(max(self.limit(state), _LARGEST_STEP * measured), MOST_AT_ONCE)
+            self.limits[state.key] = min(math.ceil(BUSY_PERCENT / each_takes), most) if each_takes else most
+
+    def measure(self, slot: Slot, load: Load) -> None:
         assert slot.card
-        state, last = self._occupancy.cards[slot.card], slot.load if slot.is_at_work else None
-        slot.measure(load, state.context)
+        slot.measure(load, self._occupancy.cards[slot.card].context)
         sizes = self.budget.sizes_of(slot.request)
         if slot.is_measured or (sizes.expected is not None and slot.size > sizes.expected):
             self._note(slot)
-        if last and self.budget.learns and load.time > last.time:
-            steps = max(load.allocations - last.allocations, 0), max(load.reports - last.reports, 0)
-            at_once = sum(each.is_at_work for each in self.on_card[slot.card])
-            self.pace(state).add(Span(slot.unit, now, load.time - last.time, at_once, steps))
 
     def finished(self, slot: Slot, unit: Hashable, peak: int) -> None:
         """A trial's work has ended, and not with an error. Its slot may have gone on to the next already."""
@@ -198,22 +211,14 @@ class Packer:
             slot.begin(unit)
         else:
             self.budget.sizes_of(slot.request).note(unit, peak + slot.outside_torch)
-        self.pace(self._occupancy.cards[slot.card]).finished += 1
+        state = self._occupancy.cards[slot.card]
+        if not state.utilizations:  # trials this short end before any reading shows them
+            self.limits[slot.card] = min(self.limit(state) + 1, MOST_AT_ONCE)
 
     def _note(self, slot: Slot) -> None:
         growth = slot.size / slot.steady_size if slot.steady_size else 1
         on_host = slot.load.host_memory if slot.load else 0
         self.budget.sizes_of(slot.request).note(slot.unit, slot.size, growth=growth, on_host=on_host)
-
-    def adjust(self, now: float) -> dict[CardKey, str]:
-        """Raise or lower each card's limit, as of the last `place`. Returns the reasons for those that changed."""
-        reasons = {}
-        for card, slots in self.on_card.items() if self.budget.learns else ():
-            state, measured = self._occupancy.cards[card], sum(each.is_measured for each in slots)
-            percent, is_wanted = max(state.percents, default=None), self.obstacles.get(card) == PACE
-            if (reason := self.pace(state).update(now, measured, percent, is_wanted=is_wanted)) is not None:
-                reasons[card] = reason
-        return reasons
 
 
 def _needs(request: Request, node_id: str) -> list[tuple[str | None, dict[str, int]]]:
