@@ -17,7 +17,6 @@ def placement(bench, variant):
     from raygpu._driver.run import Run
     from raygpu._driver.settings import Settings
     from raygpu._placement import steering
-    from raygpu._placement.lease import Lease
     from raygpu._ray.shipping import call_on
 
     nodes = int(variant) // 8
@@ -25,11 +24,12 @@ def placement(bench, variant):
     request, run, groups = Request([{"GPU": 1}]), Run(Settings({"device_ids": [6, 7]})), []
 
     def plan():
-        run.connect().cluster.admit(request, 1)
+        run.connect().cluster.admission.admit(request, 1)
 
     def place():
-        pool = run.cluster.pool
-        groups.extend(steering.steer(request, 2 * nodes, pool.off_limits(request), pool.nodes(request), Lease()))
+        gpus = run.cluster.gpus
+        order = steering.Order(request, 2 * nodes, gpus.off_limits(request))
+        groups.extend(steering.steer([order], gpus.all_nodes(), {}).groups[request])
 
     def wake():
         ray.get([call_on(node["NodeID"], time.sleep, 0) for node in ray.nodes()])

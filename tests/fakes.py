@@ -57,12 +57,13 @@ class Group:
 
 
 class Cluster:
-    """It is its own placer, and hands out the lowest free cards, as Ray does."""
+    """It plays all of a cluster's parts itself, and hands out the lowest free cards, as Ray does."""
 
-    is_steering, is_idle, driver = False, False, ("node", 1)
+    is_steering, is_on, driver = False, False, ("node", 1)
 
     def __init__(self, allowed, clock):
-        self.placer, self.clock, self.allowed = self, clock, list(allowed)
+        self.placer = self.gpus = self.faults = self.admission = self.idle = self.nodes = self
+        self.clock, self.allowed = clock, list(allowed)
         self.limits, self.causes, self.avoided = (tuple(allowed),), [], Avoided()
         self.named_limits = self.limits
         self.wanted, self.groups, self.colleagues, self.bad = Counter(), [], set(), set()
@@ -146,9 +147,11 @@ class Cluster:
     def card_count(self, request):
         return len(self.usable())
 
-    def card_fails(self, group, plan):
-        self.avoid([("node", str(card)) for card in group.cards if card in self.bad], [], [])
-        return group.cards[0] in self.bad
+    def failing_cards(self, group, plan):
+        return [("node", str(card)) for card in group.cards if card in self.bad]
+
+    def answers(self, node_id):
+        return True
 
     def retest(self, workers, settings, spare_full_cards):
         """It takes three seconds. `verdicts` has the code that a fresh process meets on each card."""

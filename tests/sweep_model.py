@@ -70,17 +70,20 @@ class Process:
 
 
 class Cluster(fakes.Cluster):
-    driver, is_idle = ("a", 1), False
+    driver = ("a", 1)
 
     def __init__(self, model):
         super().__init__(range(len(model.gpus)), model.clock)
         self.model, self.kept_off, self.expected, self.read_at = model, {}, Counter(), 0
         self.asked_at = {}
 
+    def all_nodes(self):
+        return [
+            Node(name, name, {"CPU": self.model.cpus}) for name in dict.fromkeys(gpu.node for gpu in self.model.gpus)
+        ]
+
     def offer(self, request):
-        names = dict.fromkeys(gpu.node for gpu in self.model.gpus)
-        nodes = [Node(name, name, {"CPU": self.model.cpus}) for name in names]
-        return nodes, {self.model.key(gpu): (gpu.node, self.model.reading(gpu)) for gpu in self.model.gpus}
+        return {self.model.key(gpu): (gpu.node, self.model.reading(gpu)) for gpu in self.model.gpus}
 
     def watch(self, cards):
         if self.clock.now < self.read_at + 1:
@@ -128,7 +131,7 @@ class Model:
         self.clock, self.events, self._pids = fakes.Clock(), [], count(100)
         self.mailbox, self.cluster = fakes.Mailbox(self.clock), Cluster(self)
         spec = GpuSpec(**{"gpus_per_worker": "auto", **spec})
-        self.cluster.is_idle = spec.device_ids == "idle"
+        self.cluster.is_on = spec.device_ids == "idle"
         self.session = Session(spec, self.cluster, self.mailbox, self.events.append, self.clock)
         self.actors = TrialActors(self.session)
         self.sweep = self.actors.sweep

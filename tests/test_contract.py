@@ -1,7 +1,9 @@
 """Ray's private API: all that raygpu leans on is there, and without any one part nothing runs."""
 
+import contextlib
 import functools
 import importlib
+import inspect
 import sys
 
 import pytest
@@ -11,6 +13,7 @@ from ray.rllib.algorithms.ppo import PPOConfig
 import raygpu
 from raygpu._ray import hooks
 from raygpu._ray import private as core
+from raygpu._ray.signatures import PARAMETERS
 from raygpu.rllib import _private as rllib
 from raygpu.train import _private as train
 from raygpu.tune import _private as tune
@@ -46,6 +49,29 @@ def test_a_missing_hook_is_unsupported_ray_and_never_an_unguarded_run(sim, area,
     with pytest.raises(raygpu.GpuRequestError, match=r"^\[unsupported-ray\]"):
         AREAS[area][1]()
     assert not ray.is_initialized()
+
+
+def test_every_function_among_the_hooks_has_its_parameters_listed():
+    every = [hook for its, _ in AREAS.values() for hook in its]
+    functions = {hook.partition(":")[2] for hook in every if inspect.isfunction(hooks.find(hook))}
+    assert functions - set(PARAMETERS) == set()
+    hooks.require(every)
+
+
+@pytest.mark.parametrize(
+    ("changed", "is_supported"),
+    [
+        (lambda self, trial, exception, new=None: None, True),
+        (lambda self, trial, exception, new: None, False),
+        (lambda self, exception, trial: None, False),
+        (lambda self, trial: None, False),
+    ],
+)
+def test_a_hook_whose_signature_has_changed_is_unsupported_ray(monkeypatch, changed, is_supported):
+    monkeypatch.setattr("ray.tune.execution.tune_controller.TuneController._trial_task_failure", changed)
+    refused = pytest.raises(raygpu.GpuRequestError, match=r"(?s)unsupported-ray.*_trial_task_failure takes")
+    with contextlib.nullcontext() if is_supported else refused:
+        hooks.require(tune.HOOKS)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from ray import tune
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.train.torch import TorchConfig, TorchTrainer
 from testbed import MIB
-from workloads import compute, note, notes, nothing_is_reserved, train_loop, trial, until
+from workloads import compute, hold, note, notes, nothing_is_reserved, train_loop, trial, until
 
 from raygpu import GpuAlgorithm, GpuRequestError, GpuTrainer, RayGpuWarning, gpu_tuner
 
@@ -142,16 +142,18 @@ def test_verdicts_arrive_even_if_the_mailbox_never_works(sim, monkeypatch):
         assert sim.cards("compute")
 
 
-def test_a_suspended_driver_loses_its_decoys_and_goes_on_afterwards(sim):
+def test_a_driver_that_is_suspended_while_it_steers_holds_only_its_own_gpu_and_goes_on_afterwards(sim):
     script = """
-import os, signal, raygpu, torch
+import os, signal, ray, raygpu, torch
 from ray import tune
-from raygpu._placement import steering
-def suspend_once(*arguments, real=steering.make_group):
-    steering.make_group = real
+from raygpu._placement.placer import Placer
+def suspend_once(*arguments, real=Placer._start_steering):
+    Placer._start_steering = real
+    real(*arguments)
+    while not any(each["name"] for each in ray.util.placement_group_table().values() if each["state"] == "CREATED"):
+        pass
     os.kill(os.getpid(), signal.SIGSTOP)
-    return real(*arguments)
-steering.make_group = suspend_once
+Placer._start_steering = suspend_once
 trial = lambda _: {"sum": torch.ones(2, device="cuda").sum().item()}
 run = tune.RunConfig(storage_path=os.getcwd(), verbose=0)
 assert not raygpu.gpu_tuner(trial, resources={"device_ids": [3]}, run_config=run).fit().errors
@@ -160,8 +162,8 @@ assert not raygpu.gpu_tuner(trial, resources={"device_ids": [3]}, run_config=run
     with subprocess.Popen([sys.executable, "-c", script]) as driver:
         try:
             until(lambda: psutil.Process(driver.pid).status() == psutil.STATUS_STOPPED)
-            assert sum(each["state"] == "CREATED" for each in ray.util.placement_group_table().values()) > 3
-            nothing_is_reserved()
+            until(lambda: ray.available_resources().get("GPU") == 3)
+            assert hold(3)[1] == [0, 1, 2]
         finally:
             driver.send_signal(signal.SIGCONT)
     assert (driver.returncode, sim.cards()) == (0, {3})

@@ -157,7 +157,7 @@ def test_a_cluster_that_has_yet_to_get_a_card_still_verifies_pins_and_packs_by_m
         grow([A100, A100], "large")
         assert (share.result(), group.exception().code) == (0.2, "unknown-device")
         grow(1, "small")
-        assert packing.cluster.room_for(Request([{"GPU": 1}])) == 2
+        assert packing.cluster.admission.room_for(Request([{"GPU": 1}])) == 2
 
 
 def test_a_packed_sweep_gives_each_node_what_its_cards_hold(sim, grow):
@@ -196,7 +196,7 @@ def test_queued_pinned_work_asks_for_nodes_until_one_comes_that_it_cannot_use(gr
         placer.withdraw(one)
         until(lambda: demand() == 2)
         grow(1, "small")
-        until(lambda: demand() == 0 and run.cluster.pool.off_limits(one).nodes)
+        until(lambda: demand() == 0 and run.cluster.gpus.off_limits(one).nodes)
         assert session.waiting.acquire(one, 1) is None
         assert demand() == 0
 
@@ -332,18 +332,19 @@ def test_a_local_learner_takes_the_card_that_its_job_has_reserved(sim, grow):
 
 
 def test_a_node_that_dies_during_steering_holds_up_no_other(sim, grow, monkeypatch):
-    from raygpu._placement import steering
+    from raygpu._placement import holding, steering
 
-    def dies_first(bundles, real=steering.read_places):
-        if not raylets:
-            return real(bundles)
-        raylets.pop().kill()  # Ray itself notices this only after many seconds
-        places = real(bundles)
-        known_dead.append(not all(node["Alive"] for node in ray.nodes()))
-        return places
+    def dies_first(bundles, real=holding.read_places):
+        while raylets:
+            raylets.pop().kill()  # Ray itself notices this only after many seconds
+        return real(bundles)
 
-    grow(2)
-    raylets, known_dead = [grow(2, "doomed").all_processes["raylet"][0].process], []
-    monkeypatch.setattr(steering, "read_places", dies_first)
-    sweep({"device_ids": [1]}, 2)
-    assert (places(sim), known_dead) == ({("head", 1)}, [False])
+    head = grow(2)
+    raylets, one = [grow(2, "doomed").all_processes["raylet"][0].process], Request([{"GPU": 1}])
+    with Run(Settings({"device_ids": [1]})) as run:
+        gpus = run.connect().cluster.gpus
+        monkeypatch.setattr(holding, "read_places", dies_first)
+        order = steering.Order(one, 2, gpus.off_limits(one))
+        (group,) = steering.steer([order], gpus.all_nodes(), {}).groups[one]
+        assert all(node["Alive"] for node in ray.nodes())
+        assert holding.read_places([(group, 0)]) == [(head.node_id, ["1"])]

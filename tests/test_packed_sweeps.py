@@ -44,6 +44,8 @@ def test_a_sweep_packs_while_its_first_trial_runs_and_a_restored_one_at_once(sim
     def waits_for_four(config):
         kept = take(1024)
         note(config["log"], config["n"])
+        if config["n"] == 0:
+            note(f"{config['log']}.free", ray.available_resources().get("GPU", 0))
         until(lambda: len(notes(config["log"])) >= 4)
         if config["n"] >= 4 and not os.path.exists(f"{config['log']}.mended"):
             raise ZeroDivisionError
@@ -51,6 +53,7 @@ def test_a_sweep_packs_while_its_first_trial_runs_and_a_restored_one_at_once(sim
 
     sim.machine([{}, {}, {"context_mib": 700}, {}])
     assert len(tuner(waits_for_four, {**AUTO, "device_ids": [2]}, 6).fit().errors) == 2
+    assert max(map(float, notes("log.free"))) <= 3, "the packed GPU is reserved whole"
     assert (starts(), sim.cards()) == (Counter(range(6)), {2})
     assert any(
         "up to 4 trials at once on GPU 2" in line and "1.0 GiB and 700 MiB of context" in line for line in said()

@@ -222,7 +222,7 @@ def test_a_stranger_that_was_always_there_is_not_waited_for(share, shows_pids):
 def test_a_small_stranger_raises_no_alarm_unless_the_cards_are_to_be_idle(share):
     for spec, used in ({}, {0, 1}), ({"device_ids": "idle"}, {0}):
         model = Model(some(40), [Gpu(), Gpu()], gpus_per_worker=share, **spec)
-        model.cluster.follow_idle = lambda request, copies: None
+        model.cluster.follow = lambda request, copies: None
         model.run(10).gpus[1].stranger = 500
         assert {card for each in model.run().trials for time, card in each.starts if time > 15} == used
         assert (model.warned, sum("pid 4242" in line for line in model.said)) == ([], len(spec))

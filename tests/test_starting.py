@@ -29,7 +29,9 @@ def sweep(resources=None, count=1, trainable=trial, at_once=1):
 def test_ids_mean_what_nvidia_smi_shows_among_mixed_models_and_a_notebook_can_pin_anew(sim, monkeypatch):
     sim.machine([{}, {}, {}, A100])  # CUDA by itself would call the last card 0
     with monkeypatch.context() as patch:
-        patch.setattr("raygpu._placement.steering.steer", None)  # a cluster of just these cards needs no steering
+        patch.setattr(
+            "raygpu._placement.placer.Placer._start_steering", None
+        )  # a cluster of just these cards needs no steering
         sweep({"device_ids": [2, 3]}, 2, at_once=2)
     assert ray.cluster_resources()["GPU"] == 2
     assert sim.cards() == {2, 3}

@@ -1,7 +1,11 @@
-"""Plain tasks, actors, and groups through real Ray. `test_dispatch.py` has the decisions, with no Ray."""
+"""Plain tasks, actors, and groups through real Ray. `test_task_guard.py` has the decisions, with no Ray."""
 
 import asyncio
+import atexit
+import multiprocessing
 import os
+import subprocess
+import sys
 import time
 import warnings
 from dataclasses import dataclass
@@ -9,9 +13,10 @@ from dataclasses import dataclass
 import pytest
 import ray
 import torch
+from ray.experimental.internal_kv import _internal_kv_list
 from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-from workloads import note, notes, until
+from workloads import first_time, hold, note, notes, nothing_is_reserved, spoil, until
 
 import raygpu
 from raygpu import RayGpuError, RayGpuWarning
@@ -65,7 +70,8 @@ def test_every_kind_of_work_keeps_to_the_allowed_cards_of_a_running_cluster(sim,
         return ray.get(gpu_task(total).remote(3))
 
     assert ray.get([gpu_task(total).remote(count=n) for n in range(4)]) == [0, 1, 3, 6]
-    assert ray.get([ray.remote(total).options(num_gpus=0.5).remote(ray.put(2)) for _ in range(6)]) == [3] * 6
+    half = ray.remote(max_calls=1)(total).options(num_gpus=0.5, num_cpus=2, memory=1 << 20)
+    assert ray.get([half.remote(ray.put(2)) for _ in range(5)]) == [3] * 5
     assert ray.get(gpu_task(lambda: total() + total(device="cuda:1"), num_gpus=2).remote()) == 20
     assert ray.get(list(gpu_task(counting).remote(3))) == [0, 0 + 1, 3]
     assert ray.get(nested.remote()) == 6
@@ -78,47 +84,121 @@ def test_every_kind_of_work_keeps_to_the_allowed_cards_of_a_running_cluster(sim,
 
     group = placement_group([{"GPU": 1, "CPU": 1}] * 2)
     ray.get(group.ready())
-    waiting = placement_group([{"GPU": 1}])
-    assert not waiting.wait(0.1)
-    ray.util.remove_placement_group(waiting)
+    waiting, dropped = placement_group([{"GPU": 1}], name="next"), placement_group([{"GPU": 1}])
+    assert (waiting.wait(0.1), ray.util.get_placement_group("next")) == (False, waiting)
+    with pytest.raises(ValueError, match="already exists"):
+        placement_group([{"GPU": 1}], name="next")
+    ray.util.remove_placement_group(dropped)
+    assert [ray.util.placement_group_table(each)["state"] for each in (waiting, dropped)] == ["PENDING", "REMOVED"]
     inside = ray.remote(num_gpus=1)(Model).options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, 1))
     assert ray.get(inside.remote().ask.remote()) in [(10, [2]), (10, [3])]
     ray.util.remove_placement_group(group)
-    until(lambda: ray.available_resources().get("GPU") == 4)
+    assert ray.util.placement_group_table(ray.get(waiting.ready()))["name"] == "next"
+    ray.util.remove_placement_group(waiting)
+    nothing_is_reserved()
 
     ray.shutdown()
     assert sim.cards() == {2, 3}
-    assert raygpu.tasks_report().summary()[0].startswith("13 tasks and 2 actors ran on GPU 2, 3")
+    assert raygpu.tasks_report().summary()[0].startswith("12 tasks and 2 actors ran on GPU 2, 3")
     assert not [each.findings for each in attempts() if each.findings]
     assert [
         line for line in capfd.readouterr().err.splitlines() if not any(w in line for w in ("INFO", "raygpu"))
     ] == []
+    ray.init()
+    until(
+        lambda: (
+            not [
+                key for space in ("fun", "raygpu") for key in _internal_kv_list("", namespace=space) if b"raygpu" in key
+            ]
+        )
+    )
 
 
 @pytest.mark.smoke
-def test_work_that_has_not_begun_moves_off_a_card_that_computes_wrongly(sim, cluster, capfd):
+@pytest.mark.parametrize("device_ids", [None, [0, 1]], ids=["held", "pinned"])
+def test_a_gpu_that_computes_wrongly_is_found_before_the_first_call(sim, cluster, said, device_ids):
     sim.change(0, kernel="wrong_result")
-    raygpu.init(device_ids=[0, 1], guard_tasks=True)
-
-    def logged(log):
-        note(log, "ran")
-        return total()
-
-    assert ray.get([gpu_task(logged, max_retries=0).remote(os.path.abspath("log")) for _ in range(4)]) == [10] * 4
-    assert notes("log") == ["ran"] * 4
-    assert sim.cards() == {0, 1}
-    ray.shutdown()
-
-    raygpu.init(device_ids=[0, 1], guard_tasks=True)
-    model = ray.remote(num_gpus=1)(Model).remote(os.path.abspath("actor"))
-    asked = []
-    until(lambda: asked.append(model.__ray_ready__.remote()) or notes("actor"))  # also while it moves
-    assert ray.get(model.ask.remote()) == (10, [1])
-    assert notes("actor") == ["made"]
-    assert not ray.get(model.__ray_call__.remote(lambda _: ray.get_runtime_context().was_current_actor_reconstructed))
-    assert len(set(ray.get(asked))) == 1
+    raygpu.init(device_ids=device_ids, guard_tasks=True)
+    ids = gpu_task(lambda: total() and ray.get_gpu_ids(), max_retries=0)
+    assert [0] not in ray.get([ids.remote() for _ in range(2)])
+    assert ray.get(ray.remote(num_gpus=1)(Model).remote().ask.remote()) != (10, [0])
     assert (attempts()[0].cards[0].device, attempts()[0].started) == (0, False)
-    assert "died" not in capfd.readouterr().err
+    assert sum("Avoiding the card" in line for line in said()) == 1
+    nothing_is_reserved()
+
+
+@pytest.mark.parametrize("device_ids", [None, [2, 3]], ids=["held", "pinned"])
+def test_a_gpu_that_dies_under_a_queue_of_tasks_costs_one_retry(sim, cluster, device_ids):
+    def work(log):
+        note(log, device := "cuda" if torch.cuda.is_available() else "cpu")
+        if first_time(f"{log}.once"):
+            note(f"{log}.dead", spoil(init={"error": 100}))
+        return total(device=device)
+
+    raygpu.init(device_ids=device_ids, guard_tasks=True)
+    task = gpu_task(work, max_retries=1)
+    assert ray.get([task.remote(os.path.abspath("log")) for _ in range(12)]) == [10] * 12
+    assert notes("log") == ["cuda"] * 12
+    failed = [each.cards[0].device for each in attempts() for _ in range(each.calls) if each.outcome == "failed"]
+    assert failed == [int(notes("log.dead")[0])]
+
+
+def test_tasks_outlast_an_outage_and_never_go_on_without_cuda(sim, cluster, said):
+    def work():
+        try:
+            return total()
+        except Exception:
+            return total(device="cpu") * -1
+
+    raygpu.init(device_ids=[3], guard_tasks=True)
+    assert ray.get(gpu_task(work).remote()) == 10
+    sim.change(3, init={"error": 100})
+    retried, final = gpu_task(work, num_gpus=0.5).remote(), gpu_task(work, num_gpus=0.5, max_retries=0).remote()
+    until(lambda: any("are retested" in line for line in said()) and len(sim.events("error")) >= 5)
+    sim.change(3, init={})
+    assert ray.get(retried) == 10
+    with pytest.raises(RayGpuError, match="no-device"):
+        ray.get(final)
+
+
+def test_a_task_starts_no_cuda_unless_its_code_does_or_the_check_is_chosen(sim, cluster):
+    def launches():
+        (child := multiprocessing.get_context("fork").Process(target=total)).start()
+        child.join()
+        code = "import torch; torch.ones(1, device='cuda')"
+        return torch.cuda.is_initialized(), child.exitcode, subprocess.call([sys.executable, "-c", code])
+
+    sim.change(3, compute_mode="exclusive_process")
+    raygpu.init(device_ids=[3], guard_tasks=True)
+    assert ray.get(gpu_task(launches).remote()) == (False, 0, 0)
+    with pytest.raises(RayGpuError, match="already guarded"):
+        raygpu.init(device_ids=[2], guard_tasks=True, ignore_reinit_error=True)
+    ray.shutdown()
+    raygpu.init(guard_tasks={"check": "worker", "if_unused": "ignore"})
+    assert ray.get(gpu_task(lambda: torch.cuda.is_initialized()).remote())
+
+
+def test_actors_avoid_a_crowded_gpu_take_only_their_own_and_run_their_exit_handlers(sim, cluster):
+    class Tidy(Model):
+        def __init__(self, log):
+            atexit.register(lambda: (time.sleep(2.5), note(log, "tidied")))
+
+    sim.change(0, foreign=[{"pid": 4242, "mib": 14600}])
+    raygpu.init(guard_tasks=True)
+    tidy = ray.remote(num_gpus=0.25)(Tidy).remote(os.path.abspath("log"))
+    assert ray.get(tidy.__ray_call__.remote(lambda _: ray.get_gpu_ids())) == [1]
+    until(lambda: ray.available_resources()["GPU"] == 3.75)
+    del tidy
+    assert until(lambda: notes("log"), 20) == ["tidied"]
+    nothing_is_reserved()
+
+
+def test_a_pinned_call_waits_aloud_for_a_colleague_and_can_time_out(sim, cluster):
+    ray.init()
+    _colleague, cards = hold(1)
+    raygpu.init(device_ids=cards, guard_tasks={"wait_timeout_s": 1}, ignore_reinit_error=True)
+    with pytest.raises(RayGpuError, match=r"(?s)wait-timeout.*may use only GPU 0"):
+        gpu_task(total).remote()
 
 
 def test_retries_cancellation_names_and_lifetimes_are_rays(sim, cluster):
@@ -139,11 +219,13 @@ def test_retries_cancellation_names_and_lifetimes_are_rays(sim, cluster):
     }
     futures = {log: gpu_task(failing, **case[1]).remote(os.path.abspath(log), case[0]) for log, case in cases.items()}
     for log, (_, _, error, runs) in cases.items():
-        with pytest.raises(error):
+        with pytest.raises(error) as caught:
             ray.get(futures[log])
+        assert "raygpu/" not in str(caught.value)
         assert len(notes(log)) == runs, log
-    with pytest.raises(TypeError, match="missing a required argument"):
+    with pytest.raises(TypeError, match="missing a required argument") as caught:
         gpu_task(failing).remote()
+    assert not [each for each in caught.traceback if "raygpu/" in str(each.path)]
 
     remote = ray.remote(num_gpus=1)(Model)
     named, mortal = (
@@ -165,12 +247,15 @@ def test_retries_cancellation_names_and_lifetimes_are_rays(sim, cluster):
     del named
     until(lambda: not ray.util.list_named_actors())
 
-    remote.options(name="lasting", lifetime="detached").remote()
+    remote.options(name="lasting", lifetime="detached", max_restarts=1).remote()
     ray.shutdown()
     ray.init(namespace="ours")
     lasting = ray.get_actor("lasting")
-    assert ray.get(lasting.ask.remote())[0] == 10
+    with pytest.raises(ray.exceptions.RayActorError):
+        ray.get(lasting.crash.remote())
+    assert ray.get(lasting.ask.options(max_task_retries=-1).remote())[0] == 10
     ray.kill(lasting)
+    nothing_is_reserved()
     assert sim.cards() == {2, 3}
 
 
@@ -178,10 +263,9 @@ def test_what_can_never_start_is_refused_and_use_without_a_reservation_is_named(
     raygpu.init(device_ids=[3], guard_tasks=True)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RayGpuWarning)
-        with pytest.raises(RayGpuError, match="insufficient-resources"):
-            ray.get(gpu_task(total, num_gpus=2).remote())
-        with pytest.raises(ray.exceptions.TaskCancelledError):
-            ray.get(gpu_task(total, num_gpus=5).remote())
+        for count in 2, 5:
+            with pytest.raises(RayGpuError, match="insufficient-resources"):
+                gpu_task(total, num_gpus=count).remote()
         assert ray.get(ray.remote(torch.cuda.get_device_name).remote()) == "Tesla T4"
         time.sleep(0.5)
         assert "not-assigned" not in [getattr(each.message, "code", None) for each in caught]
@@ -189,5 +273,5 @@ def test_what_can_never_start_is_refused_and_use_without_a_reservation_is_named(
         assert ray.get([widening.remote() for _ in range(2)]) == [10, 10]
         ray.shutdown()
     codes = [each.message.code for each in caught if each.category is RayGpuWarning]
-    assert codes == ["insufficient-resources", "insufficient-resources", "not-assigned"]
+    assert codes == ["not-assigned"]
     assert sim.cards() == {3}

@@ -21,5 +21,7 @@ class Advice:
     def complete(self, note: str, request: Request) -> str:
         """Add `how_to_shrink` to an error's last line, if that would help the request."""
         cluster = self._cluster
-        is_short = self.how_to_shrink and cluster.card_count(request) and not cluster.fits_without(request, (), ())
+        is_short = (
+            self.how_to_shrink and cluster.gpus.card_count(request) and not cluster.faults.fits_without(request, (), ())
+        )
         return f"{note} {self.how_to_shrink}" if is_short else note

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -18,7 +18,10 @@ from raygpu.errors import Finding, listed
 
 Bundle = Mapping[str, float]
 Selector = Mapping[str, str]
+CardKey = tuple[str, str]
+"""A node id, and Ray's id for a card on it."""
 
+NODE_ID = "ray.io/node-id"
 ACCELERATOR = "accelerator_type:"
 _ACCELERATOR_AMOUNT = 0.001  # what Ray itself asks for
 _UNIT = 10_000  # Ray's own fixed point
@@ -35,6 +38,27 @@ class Node:
     labels: Selector = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class OffLimits:
+    """Where a request's GPU bundles must not land."""
+
+    nodes: frozenset[str]
+    """Those with no usable card. A label selector keeps bundles off them."""
+    cards: Mapping[str, frozenset[str]]
+    """For each node with both kinds of card, Ray's ids for the wrong ones. These take steering."""
+
+    def allows(self, card: CardKey) -> bool:
+        return card[0] not in self.nodes and card[1] not in self.cards.get(card[0], ())
+
+
+@dataclass(frozen=True)
+class PoolShape:
+    """Asks for a group that holds as many copies of a task as the free GPUs allow."""
+
+    task: Bundle
+    most_gpus: int
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
     """A placement group that is yet to be made. `options` are further arguments for Ray."""
@@ -45,13 +69,16 @@ class Request:
     options: Mapping[str, Any] = field(default_factory=dict)
     limits: tuple[Limit, ...] = ()
     """Allow-lists that hold for this request alone."""
-    card: tuple[str, str] | None = None
-    """The one card that will do: its node's id, and Ray's id for it."""
+    card: CardKey | None = None
+    """The one card that will do."""
+    holds_whole_gpu: bool = False
+    """The rest of that card stays reserved too, for as long as the run has a group on it."""
+    pool: PoolShape | None = None
 
     @cached_property
     def _key(self) -> str:
         parts = [sorted(each.items()) for each in (*self.bundles, *self.selectors)]
-        return repr((parts, self.strategy, self.options, self.limits, self.card))
+        return repr((parts, self.strategy, self.options, self.limits, self.card, self.holds_whole_gpu, self.pool))
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -133,6 +160,21 @@ def matches(selector: Selector, labels: Selector) -> bool:
         if (labels.get(key) in values) == rule.startswith("!"):
             return False
     return True
+
+
+def avoiding(selector: Selector, avoided: Collection[str], nodes: Sequence[Node]) -> dict[str, str]:
+    """The label selector, narrowed so that it matches none of the `avoided` nodes."""
+    if not avoided:
+        return dict(selector)
+    left = [node.id for node in nodes if node.id not in avoided and matches(selector, node.labels)]
+    rule = f"in({','.join(left) or 'none'})" if NODE_ID in selector else f"!in({','.join(sorted(avoided))})"
+    return {**selector, NODE_ID: rule}
+
+
+def hosts(request: Request, nodes: Sequence[Node]) -> list[Node]:
+    """The nodes on which Ray could place one of the request's GPU bundles."""
+    wanted = [(bundle, request.selector(index)) for index, bundle in enumerate(request.bundles) if bundle.get("GPU")]
+    return [node for node in nodes if any(slots([node], bundle, selector) for bundle, selector in wanted)]
 
 
 def slots_on(node: Node, bundle: Bundle) -> int:

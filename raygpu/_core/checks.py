@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from raygpu.errors import Finding
 
 COMPUTES_WRONGLY = "it computes wrongly"
 
+_MOST_REMEMBERED = 2000
 _SLACK_S = 5.0  # for a worker's own watchdog to end it
 
 
@@ -34,7 +36,7 @@ class Checks:
     def __init__(self, timeout_s: float, now: Callable[[], float]) -> None:
         self._timeout_s, self._now = timeout_s, now
         self._open: dict[str, dict[tuple[str, int], tuple[float, Check]]] = {}
-        self._taken: set[tuple[int, float]] = set()
+        self._taken: deque[tuple[int, float]] = deque(maxlen=_MOST_REMEMBERED)
 
     def add(self, check: Check, arrived: float) -> bool:
         """False for a check that is over: a verdict can come both by the mailbox and straight from its worker."""
@@ -61,7 +63,7 @@ class Checks:
             if check.state == "calling" and (ended or self._is_overdue(arrived)):
                 check = self._cut_short(check, self._now() - arrived)
             if check.state == "done":
-                self._taken.add((check.pid, check.start))
+                self._taken.append((check.pid, check.start))
                 done.append(check)
             elif not ended:
                 self._open.setdefault(key, {})[sender] = arrived, check

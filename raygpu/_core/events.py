@@ -31,6 +31,9 @@ class Mailbox(Protocol):
     def exchange(self, topic: str, event: object, key: str) -> list[Any]:
         """Post, and return the key's note if it has one."""
 
+    def answer(self, token: str, value: object) -> None:
+        """Reply to a message whose sender waits under this token."""
+
 
 @dataclass(frozen=True)
 class Device:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Protocol
 
 from raygpu._core.capacity import Request
 from raygpu._core.checks import Checks
@@ -31,10 +32,18 @@ from raygpu._core.recovery import Recovery
 from raygpu._core.restarts import Cause
 from raygpu._core.running import Running, Worker
 from raygpu._core.sweep import Sweep
-from raygpu._core.tasks.calls import CallEvent
-from raygpu._core.tasks.dispatcher import Dispatcher
+from raygpu._core.tasks.messages import CallEvent
 from raygpu.errors import RayGpuError, error_for
 from raygpu.spec import GpuSpec
+
+
+class Calls(Protocol):
+    """The guard of a job's plain tasks and actors."""
+
+    def accept(self, event: CallEvent) -> None: ...
+
+    def judged(self, usage: Usage) -> Usage:
+        """The same, but conclusive only if it says something about the function, and not just about one call."""
 
 
 class Inbox:
@@ -51,12 +60,12 @@ class Inbox:
         """`defer` takes an error that an event brings."""
         self._cluster, self._mailbox, self._emit, self._clock, self._defer = cluster, mailbox, emit, clock, defer
         self.checks = Checks(spec.check_timeout_s, clock.time)
-        self.running = Running(spec.if_unused, emit, clock.time)
+        self.running = Running(spec.if_unused, emit, clock.time, cluster.nodes.answers)
         self.recovery = Recovery(spec, cluster, self.running, readmission, emit, clock.time)
         self.launches: dict[str, Launch] = {}
         """By key. An event for any other comes too late."""
         self.sweep: Sweep | None = None
-        self.calls: Dispatcher | None = None
+        self.calls: Calls | None = None
         self.grants: dict[Launch, tuple[Cause, Grant]] = {}
         """For trials that have run out of memory, and could have more. That counts only if they fail of it."""
         self.losses = mailbox.losses
@@ -92,7 +101,7 @@ class Inbox:
         if self._may_deadlock and waiting and all(group is not None for group, _ in waiting):
             self._may_deadlock = False
             try:
-                self._cluster.refuse_deadlock(waiting)
+                self._cluster.admission.refuse_deadlock(waiting)
             except RayGpuError as error:
                 self._defer(error)
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from raygpu._core import stalls
+from raygpu._core.capacity import CardKey
 from raygpu._core.events import Failed, Fault, Signs
 from raygpu._core.plan import Launch
-from raygpu._core.policy import CardKey
 from raygpu._core.ports import Retest
 from raygpu._core.running import Worker
 from raygpu._devices.health import SLOWDOWN

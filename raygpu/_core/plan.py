@@ -36,7 +36,8 @@ class Plan:
     """Workers that start together share a key, and differ in role."""
 
     gpus: float
-    mode: Literal["worker", "subprocess", "off"] = "worker"
+    mode: Literal["worker", "subprocess", "ahead", "off"] = "worker"
+    """With "ahead", a test process on the node has tried the GPU before any plain task or actor was sent there."""
     limits: tuple[Limit, ...] = ()
     settings: CheckSettings = CheckSettings()
     isolate: bool = False

@@ -6,11 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from raygpu._core.capacity import CardKey
 from raygpu._core.events import Check, Fault
 from raygpu.errors import Finding, Scope
-
-CardKey = tuple[str, str]
-"""A node id, and Ray's id for a card on it."""
 
 FitsWithout = Callable[[Collection[CardKey], Collection[str]], bool]
 """Whether the request would still fit without these cards and nodes."""

@@ -5,19 +5,131 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, Protocol
 
-from raygpu._core.capacity import Node, Request
+from raygpu._core.capacity import Bundle, CardKey, Node, OffLimits, Request
 from raygpu._core.events import Check, Fault, NodeReading
 from raygpu._core.limits import Limit
 from raygpu._core.plan import CheckSettings, Plan
-from raygpu._core.policy import Avoided, CardKey
+from raygpu._core.policy import Avoided
+from raygpu._core.tasks.messages import Process
 from raygpu._devices.nvml import Card
 from raygpu.errors import Finding
 
 Group = Any
 """A placement group."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reserved:
+    """A group that the placer has handed over."""
+
+    group: Group
+    id: str
+    bundles: Sequence[tuple[str, Bundle]]
+    """Each with the id of its node."""
+
+
+class Gpus(Protocol):
+    """The GPUs that a run may use."""
+
+    @property
+    def limits(self) -> tuple[Limit, ...]: ...
+
+    @property
+    def named_limits(self) -> tuple[Limit, ...]:
+        """Without the cards that "idle" has claimed."""
+
+    def verify_limits(self) -> None:
+        """Raise `unknown-device`, which on a cluster that had no card at the start can be known only later."""
+
+    def refresh(self) -> None:
+        """Take note of nodes that have joined or left."""
+
+    def all_nodes(self) -> list[Node]: ...
+
+    def nodes(self, request: Request) -> list[Node]:
+        """The same, counting only the GPUs that the request may use."""
+
+    def card_count(self, request: Request) -> int: ...
+
+    def offer(self, request: Request) -> dict[CardKey, tuple[str, Card]]:
+        """The cards that a request may use, each with its host, as they were first seen."""
+
+    def off_limits(self, request: Request) -> OffLimits: ...
+
+    def keep_off(self, cards: Mapping[CardKey, str]) -> None:
+        """Place nothing on these cards, for these reasons, until the next call. They still count as the run's."""
+
+    def description(self, request: Request) -> str: ...
+
+
+class Faults(Protocol):
+    """The GPUs and nodes that a run avoids after their failures."""
+
+    @property
+    def avoided(self) -> Avoided: ...
+
+    @property
+    def causes(self) -> list[Finding]: ...
+
+    def avoid(self, cards: Collection[CardKey], nodes: Collection[str], causes: Collection[Finding]) -> None: ...
+
+    def readmit(self, cards: Collection[CardKey], nodes: Collection[str]) -> None: ...
+
+    def fits_without(self, request: Request, cards: Collection[CardKey], nodes: Collection[str]) -> bool: ...
+
+    def fits_with(self, request: Request, cards: Collection[CardKey], nodes: Collection[str]) -> bool:
+        """Whether the request would fit if these were readmitted."""
+
+
+class Admission(Protocol):
+    """Whether requests fit, and why not."""
+
+    def admit(self, request: Request, copies: int | None, *, wait: bool = True) -> None:
+        """Raise if a request can never fit. `copies` of it are to run at once; None if that is unlimited.
+
+        `wait` is for idle cards.
+        """
+
+    def must_grow_for(self, request: Request) -> bool: ...
+
+    def claim_all(self, request: Request) -> None:
+        """With device_ids="idle", take every card that suits."""
+
+    def room_for(self, request: Request) -> int:
+        """How many of the request's one bundle fit."""
+
+    def share(self, request: Request, await_card: Callable[[Request], None]) -> float:
+        """What gpus_per_worker="auto" comes to on the cards of this request. It is worked out once for a model."""
+
+    def cap(self, request: Request) -> int | None:
+        """The memory that goes with that share."""
+
+    def is_queued_in_ray(self, request: Request) -> bool:
+        """Whether some task or actor waits there for as much of a GPU."""
+
+    def shortage(self, request: Request) -> str:
+        """Why a request is waiting."""
+
+    def refuse_deadlock(self, waiting: Sequence[tuple[Group, Request]]) -> None:
+        """Raise if trials that hold these groups, and wait for trainers with these requests, can never go on."""
+
+
+class IdleClaims(Protocol):
+    """The cards that device_ids="idle" has taken."""
+
+    @property
+    def is_on(self) -> bool: ...
+
+    def follow(self, request: Request, copies: int | None, *, at_once: bool = False) -> None:
+        """Claim cards that have come free, as far as `copies` of a request could use them."""
+
+    def own_process(self, node_id: str, pid: int) -> None:
+        """Ray keeps a task's process for later work. Its context does not make a card a colleague's."""
+
+    def give_up(self) -> None: ...
 
 
 class Placer(Protocol):
@@ -34,51 +146,49 @@ class Placer(Protocol):
     def expect(self, requests: Counter[Request]) -> None:
         """These wait for a card, and will be asked for later. They count as unmet, and an autoscaler hears of them."""
 
-    def is_blocked(self, request: Request) -> bool:
-        """For a request that names its card: whether other work has kept it from there for a while."""
-
     def withdraw(self, request: Request) -> None: ...
 
     def poll(self) -> None: ...
 
     def unmet(self) -> list[Request]: ...
 
-    def is_ready(self, request: Request) -> bool: ...
-
     def needs_steering(self, request: Request) -> bool: ...
+
+    def is_ready(self, request: Request) -> bool:
+        """Raises Ray's own error if Ray refuses to make the group."""
 
     def is_coming(self, request: Request) -> bool:
         """Whether a steered group is likely within seconds."""
 
+    def is_blocked(self, request: Request) -> bool:
+        """Whether other work has kept a steered group from its cards for a while."""
+
+    def others_wait(self) -> bool:
+        """Whether some pinned run, of any job, is waiting for cards."""
+
     def take(self, request: Request) -> Group: ...
 
-    def hand_over(self, request: Request) -> Group:
-        """`take`, for a group that is the user's to remove."""
-
     def give_back(self, group: Group, *, rest_s: float = 0, reuse: bool = False) -> None: ...
+
+    def hand_over(self, request: Request) -> Reserved:
+        """`take`, for a group that the placer is to forget."""
+
+    def is_unused(self, reserved: Reserved) -> bool:
+        """Whether no worker holds any of its GPUs."""
+
+    def remove(self, reserved: Reserved) -> None: ...
 
     def close(self, *, keep_lent: bool = False) -> None: ...
 
 
-class Decoys(Protocol):
-    """Hold what is free of the cards that are off limits, so that Ray has to place a task or actor on another."""
+class Blockers(Protocol):
+    """Idle actors that take a bad GPU over from a plain task or actor, so that Ray gives it to no other."""
 
-    def are_needed(self, request: Request) -> bool: ...
-    def free_gpus(self) -> dict[str, float]:
-        """By node id. It lags the truth by a moment."""
+    def queue(self, cards: Collection[CardKey], share: float, inside: Reserved | None) -> None:
+        """Have them wait in Ray's queue for this share of each of these cards, which are on one node."""
 
-    def free_for(self, request: Request) -> float:
-        """The same, in all, on the nodes that could take a request."""
-
-    def lay(self, request: Request) -> dict[CardKey, float]:
-        """Returns what is free of the usable cards. That is held too, until `inheriting` is over."""
-
-    def inheriting(self, shares: Sequence[Mapping[CardKey, float]]) -> AbstractContextManager[None]:
-        """Around the ending of processes that hold these shares. What is off limits of them stays held."""
-
-    def lift(self) -> None: ...
-    def others_wait(self) -> bool:
-        """Whether another pinned job is waiting for cards."""
+    def keep(self, cards: Collection[CardKey]) -> set[CardKey]:
+        """End those that are on any other card. Returns the cards that they hold whole, outside any group."""
 
 
 class Retest(Protocol):
@@ -88,112 +198,51 @@ class Retest(Protocol):
         """Each with its node's id, or None while the kernels run. A node that does not answer gives none."""
 
 
-class Cluster(Protocol):
-    """The cards that a run may use."""
-
-    @property
-    def placer(self) -> Placer: ...
-
-    @property
-    def decoys(self) -> Decoys: ...
-    @property
-    def limits(self) -> tuple[Limit, ...]: ...
-    @property
-    def named_limits(self) -> tuple[Limit, ...]:
-        """Without the cards that "idle" has claimed."""
-
-    @property
-    def causes(self) -> list[Finding]:
-        """Why cards and nodes are being avoided."""
-
-    @property
-    def avoided(self) -> Avoided: ...
+class Nodes(Protocol):
+    """What is done on a node, beside the workers that run there."""
 
     @property
     def driver(self) -> tuple[str, int]:
         """The node id and pid of this process."""
 
-    @property
-    def is_idle(self) -> bool:
-        """Whether the run has device_ids="idle"."""
-
-    def card_count(self, request: Request) -> int: ...
-    def is_usable(self, card: CardKey, request: Request) -> bool: ...
-    def is_avoided(self, card: CardKey) -> bool: ...
-    def fits_in_ray(self, request: Request) -> bool:
-        """On any card, whether the run may use it or not."""
-
-    def is_queued_in_ray(self, request: Request) -> bool:
-        """Whether some task or actor waits there for as much of a GPU."""
-
-    def own_process(self, node_id: str, pid: int) -> None:
-        """Ray keeps a task's process for later work. Its context does not make a card a stranger's."""
-
-    def give_up_claims(self) -> None: ...
-
-    def offer(self, request: Request) -> tuple[list[Node], dict[CardKey, tuple[str, Card]]]:
-        """All the nodes; and the cards that a request may use, each with its host, as they were first seen."""
+    def answers(self, node_id: str) -> bool: ...
 
     def watch(self, cards: Mapping[CardKey, Card]) -> list[NodeReading]:
         """Have these cards read now and then. Returns the readings that have come in."""
 
-    def keep_off(self, cards: Mapping[CardKey, str]) -> None:
-        """Place nothing on these cards, for these reasons, until the next call. They still count as the run's."""
+    def read(self, cards: Mapping[CardKey, Card]) -> dict[CardKey, Card]:
+        """The same cards as NVML shows them now."""
 
-    def follow_idle(self, request: Request, copies: int | None) -> None:
-        """Claim cards that have come free, as far as `copies` of a request could use them."""
-
-    def admit(self, request: Request, copies: int | None, *, wait: bool = True) -> None:
-        """Raise if a request can never fit. `copies` of it are to run at once; None if that is unlimited.
-
-        `wait` is for idle cards.
-        """
-
-    def must_grow_for(self, request: Request) -> bool: ...
-
-    def share(self, request: Request, await_card: Callable[[Request], None]) -> float:
-        """What gpus_per_worker="auto" comes to on the cards of this request. It is worked out once for a model."""
-
-    def cap(self, request: Request) -> int | None:
-        """The memory that goes with that share."""
-
-    def claim_all(self, request: Request) -> None:
-        """With device_ids="idle", take every card that suits."""
-
-    def room_for(self, request: Request) -> int:
-        """How many of the request's one bundle fit."""
-
-    def fits_without(self, request: Request, cards: Collection[CardKey], nodes: Collection[str]) -> bool: ...
-
-    def avoid(self, cards: Collection[CardKey], nodes: Collection[str], causes: Collection[Finding]) -> None: ...
-
-    def fits_with(self, request: Request, cards: Collection[CardKey], nodes: Collection[str]) -> bool:
-        """Whether the request would fit if these were readmitted."""
-
-    def readmit(self, cards: Collection[CardKey], nodes: Collection[str]) -> None:
-        """Stop avoiding these."""
-
-    def card_fails(self, group: Group, plan: Plan) -> bool:
-        """Check a group's one card, and avoid it if it fails."""
+    def failing_cards(self, group: Group, plan: Plan) -> list[CardKey]:
+        """Check a group's one card."""
 
     def retest(self, workers: Sequence[Check], settings: CheckSettings, *, spare_full_cards: bool) -> Retest: ...
 
     def end(self, workers: Sequence[Check]) -> None:
         """Kill these processes, whatever they are stuck in."""
 
+    def ended(self, processes: Collection[Process]) -> set[Process]:
+        """Those of them that are certain to be gone."""
+
     def stacks(self, workers: Sequence[Check]) -> list[tuple[str, ...]]:
         """The Python stacks of workers that cannot tell them, as a hung call holds the GIL."""
 
-    def description(self, request: Request) -> str: ...
 
-    def shortage(self, request: Request) -> str:
-        """Why a request is waiting."""
-
-    def verify_limits(self) -> None:
-        """Raise `unknown-device`, which on a cluster that had no card at the start can be known only later."""
-
-    def refuse_deadlock(self, waiting: Sequence[tuple[Group, Request]]) -> None:
-        """Raise if trials that hold these groups, and wait for trainers with these requests, can never go on."""
+class Cluster(Protocol):
+    @property
+    def gpus(self) -> Gpus: ...
+    @property
+    def faults(self) -> Faults: ...
+    @property
+    def admission(self) -> Admission: ...
+    @property
+    def idle(self) -> IdleClaims: ...
+    @property
+    def placer(self) -> Placer: ...
+    @property
+    def blockers(self) -> Blockers: ...
+    @property
+    def nodes(self) -> Nodes: ...
 
 
 class Clock:

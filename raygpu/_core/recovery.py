@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from raygpu._core import stalls
+from raygpu._core.capacity import CardKey
 from raygpu._core.checks import computes_wrongly
 from raygpu._core.events import Emit, Failed, Said, Signs, Warned
 from raygpu._core.incident import Incident, warning_of
 from raygpu._core.plan import CheckSettings, Launch
-from raygpu._core.policy import CardKey
 from raygpu._core.ports import Cluster
 from raygpu._core.readmission import Readmission
 from raygpu._core.restarts import Cause, Restarts
@@ -126,7 +126,7 @@ class Recovery:
     def _stall(self, launch: Launch, workers: Sequence[Worker], now: float) -> None:
         silent = [each for each in workers if stalls.is_silent(each, now)]
         stacks = {each: each.sample.stack for each in workers if each.sample and each.sample.is_working}
-        stacks |= zip(silent, self._cluster.stacks([each.check for each in silent]), strict=True)
+        stacks |= zip(silent, self._cluster.nodes.stacks([each.check for each in silent]), strict=True)
         will_end = self._spec.stall_timeout_s is not None and not launch.is_never_ended
         findings = {each: stalls.finding(each, stacks[each], was_ended=will_end) for each in stalls.suspects(stacks)}
         if not will_end:
@@ -141,7 +141,7 @@ class Recovery:
         self._incidents[launch] = Incident(launch, self._running.of(launch), stacks=stacks, has_ended_workers=True)
 
     def _end(self, workers: Sequence[Worker]) -> None:
-        self._cluster.end([each.check for each in workers])
+        self._cluster.nodes.end([each.check for each in workers])
         for worker in workers:
             self._running.end(worker, "stopped")
 
@@ -151,7 +151,9 @@ class Recovery:
             limit_s = self._spec.check_timeout_s
             kernel_s = min(limit_s, _KERNEL_S + self.slowest_check_s)
             settings = CheckSettings(timeout_s=limit_s, kernel_timeout_s=kernel_s, library=checks[0].library)
-            incident.retest = self._cluster.retest(checks, settings, spare_full_cards=not incident.has_ended_workers)
+            incident.retest = self._cluster.nodes.retest(
+                checks, settings, spare_full_cards=not incident.has_ended_workers
+            )
         if (faults := incident.retest.faults() if incident.retest else []) is None:
             return
         # A card that is exclusive or full takes no second process, so the failed workers have to make way.
@@ -202,7 +204,7 @@ class Recovery:
         return blamed
 
     def _avoid(self, cards: Collection[CardKey], findings: Sequence[Finding], *, may_pass_while_faulty: bool) -> None:
-        self._cluster.avoid(cards, (), findings)
+        self._cluster.faults.avoid(cards, (), findings)
         self._readmission.condemn(cards, may_pass_while_faulty=may_pass_while_faulty)
 
     def _interrupt(self, incident: Incident, blamed: Blamed) -> None:

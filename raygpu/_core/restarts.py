@@ -10,9 +10,9 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
+from raygpu._core.capacity import CardKey
 from raygpu._core.events import Warned
 from raygpu._core.plan import Work
-from raygpu._core.policy import CardKey
 from raygpu.errors import Finding, RayGpuError, error_for
 
 DEFAULT_MAX_RESTARTS = 2

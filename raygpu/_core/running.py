@@ -6,6 +6,7 @@ import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from raygpu._core.capacity import CardKey
 from raygpu._core.events import (
     AttemptId,
     Check,
@@ -27,7 +28,6 @@ from raygpu._core.events import (
 )
 from raygpu._core.idling import Stretch
 from raygpu._core.plan import Launch
-from raygpu._core.policy import CardKey
 from raygpu._devices.mask import MASK_VARIABLES
 from raygpu._devices.nvml import Card
 from raygpu.errors import Finding, Outcome, Phase, listed
@@ -60,8 +60,9 @@ class Worker:
 
 
 class Running:
-    def __init__(self, if_unused: str, emit: Emit, now: Callable[[], float]) -> None:
-        self._if_unused, self._emit, self._now = if_unused, emit, now
+    def __init__(self, if_unused: str, emit: Emit, now: Callable[[], float], answers: Callable[[str], bool]) -> None:
+        """`answers` says whether a node is alive."""
+        self._if_unused, self._emit, self._now, self._answers = if_unused, emit, now, answers
         self._workers: dict[str, dict[str, Worker]] = {}
         """By key and role. One that has ended stays until its launch goes, as its card may yet have to be tried."""
         self._homes: dict[str, tuple[str, str]] = {}
@@ -164,7 +165,11 @@ class Running:
         """Warn when two nodes advertise one card, as pods with no GPU limit do."""
         for card in cards:
             first_id, first_host = self._homes.setdefault(card.uuid, (node_id, host)) if card.uuid else (node_id, "")
-            if first_id != node_id and not card.is_divided:
+            if first_id == node_id or card.is_divided or "shared-device" in self._warned:
+                continue
+            if not (self._answers(first_id) and self._answers(node_id)):  # a new node has replaced an old one
+                self._homes = {uuid: (node_id, host) if at[0] == first_id else at for uuid, at in self._homes.items()}
+            else:
                 found = f"nodes {first_host} ({first_id[:8]}) and {host} ({node_id[:8]}) both advertise {card.uuid}."
                 fix = "give each node its own cards, with a GPU limit for each pod or a mask for each `ray start`."
                 self.once("shared-device", Warned((Finding("shared-device", found, fix, host, card.id),)))

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from raygpu._core.advice import Advice
 from raygpu._core.capacity import Request, one_card
 from raygpu._core.events import FROM_SESSION, Check, Emit, Mailbox, Said, Warned
-from raygpu._core.inbox import Inbox
+from raygpu._core.inbox import Calls, Inbox
 from raygpu._core.next_steps import NextSteps
 from raygpu._core.plan import MEASURED_SHARE, STALL_WARNING_S, CheckSettings, Launch, Library, Plan
 from raygpu._core.policy import Policy
@@ -22,8 +22,6 @@ from raygpu._core.ports import Clock, Cluster
 from raygpu._core.readmission import Readmission
 from raygpu._core.restarts import NextStep
 from raygpu._core.sweep import Sweep
-from raygpu._core.tasks.calls import TaskMailbox
-from raygpu._core.tasks.dispatcher import Dispatcher
 from raygpu._core.verdicts import Verdicts
 from raygpu._core.waiting import Waiting
 from raygpu.errors import Finding, RayGpuError, Scope
@@ -43,24 +41,24 @@ class Session:
         self.spec, self.cluster, self._mailbox, self._emit = spec, cluster, mailbox, emit
         self.clock = clock or Clock()
         self._policy = Policy(spec.max_retries, exhaustive=spec.fallback == "cpu")
-        self._readmission = Readmission(spec, cluster, self._policy, emit, self.clock)
-        self.admit = self._readmission.admit
-        self.waiting = Waiting(spec.wait_timeout_s, cluster, self._readmission, emit, self.clock)
-        self._inbox = inbox = Inbox(spec, cluster, mailbox, self._readmission, emit, self.clock, self.defer)
+        self.readmission = Readmission(spec, cluster, self._policy, emit, self.clock)
+        self.admit = self.readmission.admit
+        self.waiting = Waiting(spec.wait_timeout_s, cluster, self.readmission, emit, self.clock)
+        self._inbox = inbox = Inbox(spec, cluster, mailbox, self.readmission, emit, self.clock, self.defer)
         self._checks, self.running, self.recovery = inbox.checks, inbox.running, inbox.recovery
         self.read, self.accept, self.post = inbox.read, inbox.accept, inbox.post
         self.advice = Advice(cluster)
         verdicts = Verdicts(
             cluster,
             self._policy,
-            self._readmission,
+            self.readmission,
             inbox,
             self.waiting,
             self.advice,
             emit,
             self._spare_cards_fail,
         )
-        self.judge = verdicts.judge
+        self.judge, self.record_checks = verdicts.judge, verdicts.record
         self.next_step = NextSteps(inbox, self.admit, self.advice, emit, self.defer).decide
         self.on_cpu = False
         """Whether the run has fallen back."""
@@ -78,10 +76,9 @@ class Session:
         self._inbox.sweep = Sweep(self.spec, self.cluster, self._mailbox, self._emit, self.clock, self.read)
         return self._inbox.sweep
 
-    def begin_calls(self, mailbox: TaskMailbox) -> Dispatcher:
+    def route_calls(self, calls: Calls) -> None:
         """For a run whose units are plain tasks and actors."""
-        self._inbox.calls = Dispatcher(self, mailbox, self._emit, self.clock)
-        return self._inbox.calls
+        self._inbox.calls = calls
 
     def gpus(self, setting: float | str | None, accelerator_type: str | None, *, is_alone: bool = True) -> float:
         """What a worker gets, given the settled `gpus_per_worker`. `is_alone`: no other of its unit holds a GPU."""
@@ -95,29 +92,29 @@ class Session:
             text = 'only trials with one GPU process each are measured, so "auto" means a whole card for each worker.'
             self.running.once("auto", Said(text))
             return 1
-        return self.cluster.share(one_card(accelerator_type), self._await_a_card)
+        return self.cluster.admission.share(one_card(accelerator_type), self._await_a_card)
 
     def fill(self, one: Request) -> int:
         """How many workers `num_workers="all"` comes to. At least one, so that a misfit gets explained."""
         if not one.gpus:
             return 1
         self._await_a_card(one)
-        self.cluster.claim_all(one)
-        self._filled = one, max(self.cluster.room_for(one), 1)
+        self.cluster.admission.claim_all(one)
+        self._filled = one, max(self.cluster.admission.room_for(one), 1)
         return self._filled[1]
 
     def _await_a_card(self, request: Request) -> None:
         """Shares and counts are worked out from the cards, so a cluster that has none has to grow first."""
-        if self.cluster.must_grow_for(request):
+        if self.cluster.admission.must_grow_for(request):
             self.cluster.placer.give_back(self.waiting.acquire(request))
 
     def announce(self, who: str, gpus: float, request: Request | None, remark: str = "") -> None:
         """Log the plan, in one line."""
         where = "on the CPU" if self._chose_cpu else "with no GPU reserved, as the script asks"
         if gpus == MEASURED_SHARE and request and self.spec.gpus_per_worker == "auto" and not self.spec.gpu_memory:
-            where = f"packed by what they are measured to need, on {self.cluster.description(request)}"
+            where = f"packed by what they are measured to need, on {self.cluster.gpus.description(request)}"
         elif gpus and request:
-            where = f"with {gpus:g} GPU{'s' * (gpus > 1)} each, on {self.cluster.description(request)}"
+            where = f"with {gpus:g} GPU{'s' * (gpus > 1)} each, on {self.cluster.gpus.description(request)}"
         self._emit(Said(f"{who} {where}{remark}.", is_plan=True))
 
     @property
@@ -180,8 +177,8 @@ class Session:
         if not (self._filled and error._failed_at_start):
             return False
         one, counted = self._filled
-        self.cluster.avoid(error._failed_at_start.cards, error._failed_at_start.nodes, error.findings)
-        return 0 < self.cluster.room_for(one) < counted
+        self.cluster.faults.avoid(error._failed_at_start.cards, error._failed_at_start.nodes, error.findings)
+        return 0 < self.cluster.admission.room_for(one) < counted
 
     # Starting workers.
 
@@ -189,26 +186,30 @@ class Session:
         self, unit: Hashable, gpus: float, request: Request, place: Request | None = None, **plan: Any
     ) -> Launch:
         """A new plan, with a group if `place` is given. Further arguments are fields of the plan."""
-        spec, key = self.spec, plan.pop("key", None) or uuid.uuid4().hex
-        group = self.waiting.acquire(place) if place else None
-        settings = CheckSettings(spec.gpu_memory, self.cluster.cap(request), spec.memory_wait_s, spec.check_timeout_s)
+        key, group = plan.pop("key", None) or uuid.uuid4().hex, self.waiting.acquire(place) if place else None
+        whole_plan = replace(self.plan(gpus, request), key=key, **plan)
+        self._inbox.launches[key] = Launch(whole_plan, request, unit, group=group, placed_as=place)
+        return self._inbox.launches[key]
+
+    def plan(self, gpus: float, request: Request) -> Plan:
+        spec = self.spec
+        settings = CheckSettings(
+            spec.gpu_memory, self.cluster.admission.cap(request), spec.memory_wait_s, spec.check_timeout_s
+        )
         settings = replace(settings, library="driver" if spec.check == "driver" else self.library)
-        usual = Plan(
+        return Plan(
             gpus,
             "worker" if spec.check == "driver" else spec.check,
-            self.cluster.limits,
+            self.cluster.gpus.limits,
             settings,
             isolate=self._policy.isolate,
             watch_use=spec.if_unused != "ignore",
             mailbox=self._mailbox,
-            key=key,
             stall_s=spec.stall_timeout_s or STALL_WARNING_S,
             is_on_cpu=self._chose_cpu,
             are_runners_on_cpu=spec.gpus_per_env_runner == 0,
-            idle_only=self.cluster.is_idle and self.cluster.limits == self.cluster.named_limits,
+            idle_only=self.cluster.idle.is_on and self.cluster.gpus.limits == self.cluster.gpus.named_limits,
         )
-        self._inbox.launches[key] = Launch(replace(usual, **plan), request, unit, group=group, placed_as=place)
-        return self._inbox.launches[key]
 
     def start(
         self, launch: Launch, start: Callable[[Launch], Sequence[Check] | None], *, in_group: bool = True
@@ -235,10 +236,6 @@ class Session:
     def has_inner_trainers(self) -> bool:
         """Whether a trial has run a Train trainer."""
         return self._inbox.has_inner_trainers
-
-    @property
-    def must_isolate(self) -> bool:
-        return self._policy.isolate
 
     def relaunch(self, launch: Launch) -> Launch:
         """The same again, for one that has been released."""
@@ -284,16 +281,17 @@ class Session:
         """Cards may be left that are too few for the request, and untried. Only `fallback` needs to know of them."""
         is_hardware = all(each.scope not in (Scope.REQUEST, Scope.PLACEMENT) for each in findings)
         one = replace(one_card(request.accelerator_type), limits=request.limits)
-        while self.cluster.card_count(one) and self.spec.fallback == "cpu" and is_hardware:
+        while self.cluster.gpus.card_count(one) and self.spec.fallback == "cpu" and is_hardware:
             launch = self.launch(None, 1, one, mode="subprocess", mailbox=None, watch_use=False)
             try:
                 launch.group = self.waiting.acquire(launch.request, _SPARE_WAIT_S)
-                if launch.group is None or not self.cluster.card_fails(launch.group, launch.plan):
+                if not (cards := launch.group and self.cluster.nodes.failing_cards(launch.group, launch.plan)):
                     break
+                self.cluster.faults.avoid(cards, (), ())
             finally:
                 self.waiting.withdraw()
                 self.release(launch)
-        return not self.cluster.card_count(one)
+        return not self.cluster.gpus.card_count(one)
 
     # Workers that have started.
 

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 
-from raygpu._core.capacity import Request, share_for
+from raygpu._core.capacity import CardKey, Request, share_for
 from raygpu._core.events import (
     AttemptId,
     Check,
@@ -30,7 +30,6 @@ from raygpu._core.packing.occupancy import Occupancy
 from raygpu._core.packing.packer import Packer
 from raygpu._core.packing.slots import Grant, Slot
 from raygpu._core.plan import Launch
-from raygpu._core.policy import CardKey
 from raygpu._core.ports import Clock, Cluster, Group
 from raygpu.spec import GpuSpec
 
@@ -55,8 +54,10 @@ class Sweep:
         """`read` takes in what the workers have posted."""
         self._cluster, self._mailbox, self._now, self._read = cluster, mailbox, clock.monotonic, read
         self._is_auto = spec.gpus_per_worker == "auto"
-        self._occupancy = Occupancy(cluster.driver)
-        self._budget = Budget(self._occupancy, is_auto=self._is_auto, given=spec.gpu_memory, idle_only=cluster.is_idle)
+        self._occupancy = Occupancy(cluster.nodes.driver)
+        self._budget = Budget(
+            self._occupancy, is_auto=self._is_auto, given=spec.gpu_memory, idle_only=cluster.idle.is_on
+        )
         self.packer = Packer(self._occupancy, self._budget)
         self._log = PackingLog(self.packer, self._occupancy, emit)
         self.most_at_once: int | None = None
@@ -80,7 +81,9 @@ class Sweep:
     def is_shared(self, request: Request) -> bool:
         if sum(bool(each.get("GPU")) for each in request.bundles) != 1:
             return False
-        return request.gpus <= 1 if self._is_auto else request.gpus <= 0.5 and self._cluster.card_count(request) > 1
+        return (
+            request.gpus <= 1 if self._is_auto else request.gpus <= 0.5 and self._cluster.gpus.card_count(request) > 1
+        )
 
     def add(self, launch: Launch, *, is_shared: bool) -> None:
         if not launch.request.gpus:
@@ -249,9 +252,9 @@ class Sweep:
         self._occupancy.forget_exited(now)
         self._take_readings()
         self._close_cards()
-        if self._cluster.is_idle:
+        if self._cluster.idle.is_on:
             for request in self._requests if self._cluster.placer.unmet() else ():
-                self._cluster.follow_idle(request, min(self.most_at_once or len(self._trials), len(self._trials)))
+                self._cluster.idle.follow(request, min(self.most_at_once or len(self._trials), len(self._trials)))
         if self._by_slot:
             self._reconsider_cards(now)
             self._place(now)
@@ -261,21 +264,21 @@ class Sweep:
 
     def _offer(self, request: Request) -> Offer:
         if request not in self._offers:
-            nodes, cards = self._cluster.offer(request)
+            cards, nodes = self._cluster.gpus.offer(request), self._cluster.gpus.all_nodes()
             states = [self._occupancy.add_card(key, host, card) for key, (host, card) in cards.items()]
             self._offers[request] = Offer(states, {node.id: node for node in nodes})
         return self._offers[request]
 
     def _take_readings(self) -> None:
         """Nodes are watched only while a decision depends on it, as that takes a process on each."""
-        if self._cluster.is_idle or (self._is_auto and self._by_slot):
+        if self._cluster.idle.is_on or (self._is_auto and self._by_slot):
             states = {each.key: each for request in self._requests for each in self._offer(request).cards}
             if not self._cluster.placer.unmet():  # a process would keep an autoscaler from removing an unused node
                 used = {node_id for trial in self._trials.values() for node_id, _ in trial.cards}
                 states = {key: each for key, each in states.items() if key[0] in used}
         else:
             states = {key: each for key, each in self._occupancy.cards.items() if each.has_stranger}
-        readings = self._cluster.watch({key: each.card for key, each in states.items()})
+        readings = self._cluster.nodes.watch({key: each.card for key, each in states.items()})
         if readings:
             self._read()  # a process that shows in a reading has told its pid by now
         for reading in readings:
@@ -298,7 +301,9 @@ class Sweep:
                         closed[state.key] = reason
         if closed.keys() != self._closed.keys():
             was_closed, self._closed = self._closed, closed
-            self._cluster.keep_off({key: f"{self._occupancy.cards[key].name} is {why}" for key, why in closed.items()})
+            self._cluster.gpus.keep_off(
+                {key: f"{self._occupancy.cards[key].name} is {why}" for key, why in closed.items()}
+            )
             self._log.of_strangers(was_closed, closed)
 
     def _reconsider_cards(self, now: float) -> None:
@@ -319,7 +324,7 @@ class Sweep:
         for slot in self.packer.place(self._offer, now):
             launch = self._by_slot[slot]
             trial = self._placing[launch] = self._trials[launch]
-            trial.asked = replace(slot.request, card=slot.card)
+            trial.asked = replace(slot.request, card=slot.card, holds_whole_gpu=self._is_auto)
             self._cluster.placer.ask(trial.asked, poll=False)
         self._cluster.placer.poll()
 

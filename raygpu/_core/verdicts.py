@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from raygpu._core.advice import NOT_STARTED, Advice
-from raygpu._core.capacity import Request
+from raygpu._core.capacity import CardKey, Request
 from raygpu._core.checks import computes_wrongly
 from raygpu._core.events import Check, Emit, Judged, Said
 from raygpu._core.inbox import Inbox
 from raygpu._core.plan import Launch
-from raygpu._core.policy import CardKey, Decision, Policy, exonerated
+from raygpu._core.policy import Decision, Policy, exonerated
 from raygpu._core.ports import Cluster
 from raygpu._core.readmission import RETEST_PAUSE_S, Readmission
 from raygpu._core.waiting import Waiting
@@ -37,29 +37,34 @@ class Verdicts:
         self._spare_cards_fail = spare_cards_fail
         self._has_started = False
 
-    def judge(self, launch: Launch, *, ended: bool = False, is_mid_run: bool = False) -> bool:
-        """`Session.passes`, for the checks that have been read so far."""
+    def record(self, launch: Launch, *, ended: bool = False) -> list[Check]:
+        """Put the checks that are over in the report, and return them."""
         checks = exonerated(
             [_named(each, launch.label(each.role)) for each in self._inbox.checks.take(launch.plan.key, ended=ended)]
         )
-        if not checks:
+        retries, restarts = self._policy.retries(launch.unit), self._inbox.recovery.restarts.counts[launch.unit]
+        have_passed = not any(check.faults for check in checks)
+        for check in checks:
+            self._emit(Judged(check, launch.label(check.role), retries, have_passed, restarts, launch.is_call))
+            self._inbox.running.saw_cards(check.node_id, check.node, [each.card for each in check.devices])
+        return checks
+
+    def judge(self, launch: Launch, *, ended: bool = False, is_mid_run: bool = False) -> bool:
+        """`Session.passes`, for the checks that have been read so far."""
+        if not (checks := self.record(launch, ended=ended)):
             return True
         findings = list(dict.fromkeys(fault.finding for check in checks for fault in check.faults))
-        retries, restarts = self._policy.retries(launch.unit), self._inbox.recovery.restarts.counts[launch.unit]
-        for check in checks:
-            self._emit(Judged(check, launch.label(check.role), retries, not findings, restarts, launch.is_call))
-            self._inbox.running.saw_cards(check.node_id, check.node, [each.card for each in check.devices])
         if findings:
             self._readmission.end_rests_if_needed(launch.request, _blamed(checks, lambda finding: True))
         decision = self._policy.judge(
-            launch.unit, checks, functools.partial(self._cluster.fits_without, launch.request)
+            launch.unit, checks, functools.partial(self._cluster.faults.fits_without, launch.request)
         )
         if decision is None:
             self._has_started = True
             self._readmission.started(launch.request)
             return True
         launch.faults = findings
-        self._cluster.avoid(decision.cards, decision.nodes, decision.causes)
+        self._cluster.faults.avoid(decision.cards, decision.nodes, decision.causes)
         self._readmission.condemn(decision.cards, may_pass_while_faulty=computes_wrongly(findings))
         if any(check.in_driver for check in checks):
             raise error_for(findings, f"{NOT_STARTED} Restart Python to try again.")
@@ -70,9 +75,9 @@ class Verdicts:
     def _plan_retry(self, launch: Launch, checks: Sequence[Check], decision: Decision, *, is_mid_run: bool) -> None:
         """Set the pause before the next attempt, or raise the error that ends the run."""
         readmission, request = self._readmission, launch.request
-        was_in_outage, may_retest = readmission.is_in_outage(request), not launch.is_call
+        was_in_outage = readmission.is_in_outage(request)
         is_short = not decision.retry or decision.is_last_resort
-        is_retested = may_retest and is_short and readmission.retests_for(request, launch.faults)
+        is_retested = is_short and readmission.retests_for(request, launch.faults)
         if is_retested or not decision.retry:
             self._policy.refund(launch.unit)  # for the retests, or for a new plan
         if not (is_retested or decision.retry) or readmission.is_overdue(request):
@@ -83,17 +88,17 @@ class Verdicts:
                 self._emit(Said(_retry_text(launch.faults, Decision(retry=True), is_retried=False, is_moved=False)))
             return
         hung = _blamed(checks, lambda finding: finding.code == "check-timeout")
-        is_moved = not launch.is_call and readmission.rest(hung, request)
+        is_moved = readmission.rest(hung, request)
         self._emit(Said(_retry_text(launch.faults, decision, is_retried=not is_mid_run, is_moved=is_moved)))
         launch.pause_s = 0 if is_moved else decision.delay_s
 
     def _final_error(self, launch: Launch) -> RayGpuError:
         nothing_works = not self._policy.any_worked and self._spare_cards_fail(launch.request, launch.faults)
         note = self._advice.complete(self._advice.how_to_resume if self._has_started else NOT_STARTED, launch.request)
-        findings = list(dict.fromkeys([*launch.faults, *self._cluster.causes]))
+        findings = list(dict.fromkeys([*launch.faults, *self._cluster.faults.causes]))
         error = error_for(findings, note, no_usable_gpu=nothing_works)
         if not self._has_started and all(each.scope not in (Scope.REQUEST, Scope.PLACEMENT) for each in findings):
-            error._failed_at_start = self._cluster.avoided
+            error._failed_at_start = self._cluster.faults.avoided
         return error
 
 

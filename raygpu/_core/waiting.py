@@ -117,6 +117,6 @@ class Waiting:
             self._patience.reset()
             return
         self._readmission.end_rests(only_due=True)
-        self._cluster.verify_limits()
+        self._cluster.gpus.verify_limits()
         may_expire = not self._cluster.placer.is_steering
-        self._patience.spend(lambda: self._cluster.shortage(request), BUSY_FIX, may_expire=may_expire)
+        self._patience.spend(lambda: self._cluster.admission.shortage(request), BUSY_FIX, may_expire=may_expire)

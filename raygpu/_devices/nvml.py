@@ -82,6 +82,11 @@ class Card:
         return self.mig or self.time_sliced
 
     @property
+    def is_used_by_ray_alone(self) -> bool:
+        """Whether NVML lists processes on it, and all of them are Ray's workers."""
+        return bool(self.holders) and all((each.command or "").startswith("ray::") for each in self.holders)
+
+    @property
     def id(self) -> int | str:
         """What people call it."""
         return self.index if self.index is not None else self.uuid or "?"

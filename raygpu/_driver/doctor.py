@@ -13,7 +13,7 @@ import ray
 from raygpu._core.limits import Pin, allows
 from raygpu._devices.machine import Machine
 from raygpu._devices.nvml import Card, Inventory
-from raygpu._placement import allow_list, steering
+from raygpu._placement import allow_list, holding
 from raygpu._placement.inventory import NodeCards, survey
 from raygpu._ray import hooks, private
 from raygpu._ray.shipping import call_on
@@ -44,8 +44,10 @@ def of_cluster(
         node_id: {i: card for i, card in each.cards.items() if allows([pin] if pin else [], names[node_id], card)}
         for node_id, each in surveys.items()
     }
-    with contextlib.ExitStack() as held:
-        free = steering.reserve_free(wanted, held)  # so that no job lands on a card during its check
+    with holding.Holds() as holds:  # so that no job lands on a card during its check
+        holds.take_free([node_id for node_id in wanted if wanted[node_id]])
+        holds.release([(node_id, ray_id) for node_id, ray_id in holds.room if ray_id not in wanted[node_id]])
+        free = {node_id: [ray_id for each, ray_id in holds.room if each == node_id] for node_id in wanted}
         futures = {
             node_id: call_on(
                 node_id, _on_node, each.machine, {i: wanted[node_id][i] for i in free[node_id]}, timeout_s, bool(pin)

@@ -20,11 +20,8 @@ def spec_for(guard_tasks: Any, wait_timeout_s: float | None) -> GpuSpec | None:
     """From `raygpu.init`'s argument, and the flags of `raygpu run`."""
     if isinstance(guard_tasks, str):
         raise conflict(f"guard_tasks={guard_tasks!r} is text.", "write True, False, or a spec.")
-    own = (
-        {}
-        if isinstance(guard_tasks, bool) or guard_tasks is None
-        else as_spec(guard_tasks).model_dump(exclude_defaults=True)
-    )
+    given = as_spec(None if isinstance(guard_tasks, bool) else guard_tasks)
+    own = given.model_dump(exclude_defaults=True) | given.model_dump(include={"check"}, exclude_unset=True)
     if others := own.keys() - {*TASK_FIELDS}:
         raise conflict(
             f"guard_tasks has {', '.join(sorted(others))}, which a task or actor does not take from a spec.",
@@ -43,7 +40,7 @@ def guard_job(spec: GpuSpec) -> None:
         may_have_mask = not private.started_here() and not {MASK, "SLURM_JOB_ID"}.isdisjoint(os.environ)
         variables = job.for_children(chosen) if (chosen := job.of_job()) != job.Selection() else {}
         job_id = ray.get_runtime_context().get_job_id()
-        driver.tasks = TaskRun(spec, GuardedJob(job_id, spec.check, may_have_mask or bool(variables), variables))
+        driver.tasks = TaskRun(spec, GuardedJob(job_id, may_have_mask or bool(variables), variables))
 
 
 def tasks_report() -> GpuReport | None:

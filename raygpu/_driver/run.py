@@ -25,7 +25,7 @@ from raygpu._driver.reporter import Reporter
 from raygpu._driver.settings import Settings
 from raygpu._placement.allow_list import DriverMask
 from raygpu._placement.cluster import Cluster
-from raygpu._placement.pool import Pool
+from raygpu._placement.usable import UsableGpus
 from raygpu._ray import hooks
 from raygpu._ray.mailbox import Mailbox
 from raygpu._worker.context import context
@@ -60,23 +60,23 @@ class Run:
             driver.open_runs[self] = threading.current_thread()
             self.on_close.callback(driver.open_runs.pop, self)
 
-    def connect(self, mailbox: Any = None) -> Session:
+    def connect(self, mailbox: Mailbox | None = None) -> Session:
         start.ensure_running(self.spec)
         if mailbox is None:
             _close_dropped()
         self._connection = start.connection()
         self._mailbox = mailbox or Mailbox()
         self.in_ray.callback(self._mailbox.close)
-        pool = Pool(self.spec, DriverMask.here(driver.flags.inherited), driver.task_pids, self._inherited)
-        self.in_ray.callback(pool.close)
-        self.cluster = Cluster(self.spec, pool, self.reporter.emit, driver.flags.on_claim)
-        self.in_ray.callback(self.cluster.watch.close)
+        gpus = UsableGpus(self.spec, DriverMask.here(driver.flags.inherited), driver.task_pids, self._inherited)
+        self.in_ray.callback(gpus.close)
+        self.cluster = Cluster(self.spec, gpus, self.reporter.emit, driver.flags.on_claim)
+        self.in_ray.callback(self.cluster.nodes.watch.close)
         self.session = Session(self.spec, self.cluster, self._mailbox, self.reporter.emit)
         self.in_ray.callback(self.session.raise_error)
         self.in_ray.callback(self.session.close)
-        for finding in filter(None, [hooks.untested_ray(), nvml.old_binding(), *pool.warnings]):
+        for finding in filter(None, [hooks.untested_ray(), nvml.old_binding(), *gpus.warnings]):
             self.reporter.emit(Warned((finding,)))
-        for node_id, each in pool.surveys.items():
+        for node_id, each in gpus.surveys.items():
             self.session.running.saw_cards(node_id, each.machine.host, each.cards.values())
         return self.session
 
@@ -88,7 +88,9 @@ class Run:
 
     def session_elsewhere(self) -> Callable[[], Session]:
         """What opens this run's session in another process. `receive` brings its events here."""
-        return functools.partial(_relayed_session, self.spec, self.cluster.pool, self.cluster.packing, self._mailbox)
+        return functools.partial(
+            _relayed_session, self.spec, self.cluster.gpus, self.cluster.admission.packing, self._mailbox
+        )
 
     def receive(self) -> None:
         # Warnings go last, as the user's filter may turn one into an exception.
@@ -116,17 +118,17 @@ class Run:
 
     def refuse_waiting_for_ourselves(self, request: Request) -> None:
         """Running a notebook's cell again must not wait for ever on the algorithm that it made last time."""
-        pool = self.cluster.pool
+        usable = self.cluster.gpus
 
         def counts(node_id: str, uuid: str | None) -> bool:
-            return node_id not in pool.surveys or any(
-                c.uuid == uuid for c in pool.usable_cards(node_id, request).values()
+            return node_id not in usable.surveys or any(
+                c.uuid == uuid for c in usable.usable_cards(node_id, request).values()
             )
 
         held = [{"GPU": share} for node_id, uuid, share in held_by_lasting_runs() if counts(node_id, uuid)]
         gpus = [{"GPU": each["GPU"]} for each in request.bundles if each.get("GPU")]
-        if held and gpus and capacity.misfit(Request([*held, *gpus]), pool.nodes(request)) and not pool.can_grow():
-            found = f"earlier algorithms in this process hold too much of {self.cluster.description(request)}."
+        if held and gpus and capacity.misfit(Request([*held, *gpus]), usable.nodes(request)) and not usable.can_grow():
+            found = f"earlier algorithms in this process hold too much of {self.cluster.gpus.description(request)}."
             fix = "call their stop(), or give each a share (gpus_per_worker=0.5)."
             raise fault("insufficient-resources", found, fix)
 
@@ -165,8 +167,8 @@ def _close_dropped() -> None:
         run.close()
 
 
-def _relayed_session(spec: GpuSpec, pool: Pool, packing: Any, mailbox: Mailbox) -> Session:
+def _relayed_session(spec: GpuSpec, gpus: UsableGpus, packing: Any, mailbox: Mailbox) -> Session:
     emit = functools.partial(mailbox.post, FROM_SESSION)
-    cluster = Cluster(spec, pool, emit)
-    cluster.packing = packing
+    cluster = Cluster(spec, gpus, emit)
+    cluster.admission.packing = packing
     return Session(spec, cluster, mailbox, emit)

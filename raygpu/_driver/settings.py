@@ -14,7 +14,7 @@ from raygpu.spec import GpuSpec, Resources, as_spec
 if TYPE_CHECKING:
     from raygpu._ray.job import Selection
 
-TASK_FIELDS = "check if_unused max_retries check_timeout_s memory_wait_s wait_timeout_s".split()
+TASK_FIELDS = "check if_unused gpu_memory max_retries check_timeout_s memory_wait_s wait_timeout_s".split()
 """Those of a spec that apply to plain tasks and actors, which say for themselves what they need."""
 
 

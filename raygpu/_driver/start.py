@@ -108,7 +108,7 @@ def _start(
     is_guarded: bool,
 ) -> Any:
     from_flags = GpuSpec(**driver.flags.values)
-    chosen = _overridden(chosen, from_flags, arguments)
+    own, chosen = chosen, _overridden(chosen, from_flags, arguments)
     if arguments.get("runtime_env"):
         arguments = {**arguments, "runtime_env": without_mask(arguments["runtime_env"], "runtime_env")}
     if str(arguments.get("address") or os.environ.get("RAY_ADDRESS")).startswith("ray://"):
@@ -117,6 +117,12 @@ def _start(
         raise conflict(
             "Ray is already running, and its cards were fixed when it started.",
             "call ray.shutdown() first, or give device_ids to the wrapper, which can narrow a running cluster.",
+        )
+    is_guarded_already = ray.is_initialized() and task_context.job is not None
+    if is_guarded_already and own and own == chosen != (selection_of_init() or job.of_job()):
+        raise conflict(
+            "this job's tasks and actors are already guarded, on other GPUs than these.",
+            "call ray.shutdown() first, or give device_ids to a wrapper, which can narrow a running cluster.",
         )
     # Under `raygpu run --device-ids idle` Ray keeps every card, since idle ones are picked for each run.
     for_job = replace(chosen, device_ids="idle") if from_flags.device_ids == "idle" else chosen
@@ -131,9 +137,9 @@ def _start(
     if for_job == Selection():
         return ray_init(**arguments)
     if not is_guarded:  # the guard sets the variables itself
-        own = dict(arguments.get("runtime_env") or {})
-        variables = {**(own.get("env_vars") or {}), **job.for_children(for_job)}
-        arguments = {**arguments, "runtime_env": {**own, "env_vars": variables}}
+        env = dict(arguments.get("runtime_env") or {})
+        variables = {**(env.get("env_vars") or {}), **job.for_children(for_job)}
+        arguments = {**arguments, "runtime_env": {**env, "env_vars": variables}}
     context = ray_init(**arguments)
     job.set_for_job(for_job)
     return context

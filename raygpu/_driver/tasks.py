@@ -5,36 +5,35 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
-import math
 import os
 import pickle
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import ray
 
 from raygpu._core.capacity import one_card
-from raygpu._core.events import Said, Warned
-from raygpu._core.tasks.dispatcher import Dispatcher
+from raygpu._core.events import FROM_WORKERS, Said, Warned
+from raygpu._core.tasks.guard import Guard
+from raygpu._core.tasks.messages import Wanted
 from raygpu._driver.context import driver, flag_for
-from raygpu._driver.rays_lines import RaysLines
 from raygpu._driver.run import Run
 from raygpu._driver.settings import ALLOW_LISTS, TASK_FIELDS, Settings, say_unused
 from raygpu._log import say
-from raygpu._ray import store
+from raygpu._ray import job, store
+from raygpu._ray.mailbox import Mailbox
 from raygpu._ray.shipping import store_package
-from raygpu._ray.task_mailbox import TaskMailbox
-from raygpu._tasks import install, own_actors, to_driver
+from raygpu._tasks import install, to_driver
 from raygpu._tasks.context import GuardedJob, context
 from raygpu.errors import Finding, RayGpuError
 from raygpu.spec import GpuSpec
 
-_NEWS_S, _BUSY_S = 0.2, 0.05
+_NEWS_S, _BUSY_S = 0.2, 0.01
+_BATCH_S = 0.02  # short tasks post hundreds of events a second
 _LAST_NEWS_S = 0.3
-_DETACHED_S = 30.0
 _RECENT_S = 20.0
 _JOIN_S = 60.0
 
@@ -42,21 +41,19 @@ _JOIN_S = 60.0
 class TaskRun:
     """It starts no process, and writes no file, until some call asks for a GPU."""
 
-    def __init__(self, spec: GpuSpec, job: GuardedJob) -> None:
+    def __init__(self, spec: GpuSpec, guarded: GuardedJob) -> None:
         self.run = Run(Settings(spec, forced={}), is_of_tasks=True)
         self.run.reporter.keeps_raised_warnings = True
+        self._checks_in_worker = "check" in spec.model_fields_set
         self._refusal: tuple[RayGpuError | None, float] = None, 0
-        self._mailbox: TaskMailbox | None = None
+        self._mailbox: Mailbox | None = None
         self._opening, self._woken = threading.Lock(), threading.Event()
         self._heard: set[str] = set()
-        self._stored: dict[str, bytes] = {}
-        self._is_closing = False
+        self._published: dict[str, object] = {}
+        self._is_closing = self._has_complained = False
         self._pid = os.getpid()
-        self._clear_at = -math.inf
-        """When it was last seen that nothing detached is being held back."""
-        context.open_mailbox, context.told, context.actors = self._open_mailbox, set(), {}
-        context.tickets, context.steers = {}, (False, 0)
-        install.install(replace(job, fetch=store_package()))
+        context.open_mailbox, context.told, context.mailbox = self._open_mailbox, set(), None
+        install.install(replace(guarded, fetch=store_package()))
         _close_before_shutdown()
         atexit.register(self.close)
         self._thread = threading.Thread(target=self._serve, name="raygpu-tasks", daemon=True)
@@ -68,17 +65,16 @@ class TaskRun:
         error, until = self._refusal
         return error if time.monotonic() < until else None
 
-    def _open_mailbox(self) -> TaskMailbox:
+    def _open_mailbox(self) -> None:
         with self._opening:
             if self._mailbox is None:
-                self._mailbox, driver.has_run = TaskMailbox.create(to_driver.name("mailbox")), True
+                self._mailbox, driver.has_run = Mailbox(to_driver.mailbox_name()), True
                 self._woken.set()
-            return self._mailbox
 
     def _hear(self) -> None:
-        for topic in sorted(set(store.keys(to_driver.name("messages"))) - self._heard):
+        for topic in sorted(set(store.keys(to_driver.MESSAGES)) - self._heard):
             self._heard.add(topic)
-            content = store.get(to_driver.name("messages") + topic)
+            content = store.get(to_driver.MESSAGES + topic)
             if topic == to_driver.WANTS_MAILBOX:
                 self._open_mailbox()
             elif isinstance(content, dict):
@@ -91,57 +87,53 @@ class TaskRun:
             with contextlib.suppress(Exception):  # the cluster may be out of reach for a moment
                 self._hear()
             self._woken.wait(_NEWS_S * (self._mailbox is None))
-        if self._mailbox:
-            with self._never_in_the_way(self._mailbox):
-                self._dispatch(self._mailbox)
+        if mailbox := self._mailbox:
+            try:
+                session = self.run.connect(mailbox)
+                guard = Guard(session, mailbox, self.run.reporter.emit, checks_in_worker=self._checks_in_worker)
+                self._publish(guard)
+                self._keep_report()
+            except Exception as error:
+                self._refuse_everything(mailbox, error)
+            else:
+                self._guard(mailbox, guard)
 
-    @contextlib.contextmanager
-    def _never_in_the_way(self, mailbox: TaskMailbox) -> Iterator[None]:
-        """With no session to answer them, calls go ahead, and each still checks its card."""
-        try:
-            yield
-        except RayGpuError as error:
-            self._refusal = error, math.inf
-            self.run.reporter.emit(Warned(error.findings, "Every task and actor that asks for a GPU is refused."))
-            mailbox.answer_all(error)
-        except Exception as error:
-            with contextlib.suppress(Exception):
-                mailbox.answer_all()
-                say(f"tasks and actors are only checked from now on, and not steered or recorded, after {error!r}.")
+    def _refuse_everything(self, mailbox: Mailbox, error: Exception) -> None:
+        mailbox.wait_s = _NEWS_S
+        while not self._is_closing:
+            for _, event in mailbox.drain(FROM_WORKERS):
+                if isinstance(event, Wanted):
+                    mailbox.answer(event.busy_token if event.call.kind == "group" else event.token, error)
 
-    def _dispatch(self, mailbox: TaskMailbox) -> None:
-        session = self.run.connect(mailbox)
-        self.run.in_ray.callback(self.run.cluster.decoys.close)
-        self._keep_report()
-        dispatcher, tended_at = session.begin_calls(mailbox), 0.0
-        self.run.on_close.enter_context(RaysLines(dispatcher).mending())
-        with contextlib.closing(dispatcher):
-            while not self._is_closing:
-                mailbox.wait_s = _BUSY_S if dispatcher.is_about_to_steer else _NEWS_S
-                session.read()
-                dispatcher.poll()
-                self._clear_at = -math.inf if dispatcher.holds_back_detached else time.monotonic()
-                if dispatcher.refusal is not self._refusal[0]:
-                    self._refusal = dispatcher.refusal, time.monotonic() + _RECENT_S
-                if time.monotonic() - tended_at > _NEWS_S:
-                    tended_at = time.monotonic()
-                    with contextlib.suppress(Exception):
-                        self._tend(dispatcher)
-            mailbox.wait_s = 0
-            session.read()
+    def _guard(self, mailbox: Mailbox, guard: Guard) -> None:
+        heard_at = 0.0
+        while not self._is_closing:
+            mailbox.wait_s = _BUSY_S if guard.is_waited_for else _NEWS_S
+            try:
+                self.run.session.read()
+                guard.poll()
+                self._publish(guard)
+                if time.monotonic() - heard_at > _NEWS_S:
+                    heard_at = time.monotonic()
+                    self._hear()
+            except Exception as error:  # callers are waiting for this thread's answers
+                if not self._has_complained:
+                    self._has_complained = True
+                    say(f"the guard of tasks and actors has met {error!r}, and goes on.")
+            time.sleep(0 if guard.is_waited_for else _BATCH_S)
+        mailbox.wait_s = 0
+        self.run.session.read()
+        guard.close()
 
-    def _tend(self, dispatcher: Dispatcher) -> None:
-        """What goes through Ray's store."""
-        self._hear()
-        own_actors.poll()
-        cluster = self.run.cluster
-        facts = {
-            "steers": b"true" * bool(dispatcher.has_steered or cluster.causes),
-            "limits": pickle.dumps(cluster.limits),
-        }
-        for name, fact in facts.items() - self._stored.items():
-            store.put_bytes(to_driver.name(name), fact)
-        self._stored = facts
+    def _publish(self, guard: Guard) -> None:
+        """What other processes, and the job's other runs, go by."""
+        if (instructions := guard.instructions) != self._published.get("instructions"):
+            store.put_bytes(to_driver.INSTRUCTIONS, pickle.dumps(instructions))
+        if (holders := guard.holders()) != self._published.get("holders", ""):
+            job.note_gpu_holders(holders)
+        self._published = {"instructions": instructions, "holders": holders}
+        if guard.last_error is not self._refusal[0]:
+            self._refusal = guard.last_error, time.monotonic() + _RECENT_S
 
     def _keep_report(self) -> None:
         import pyarrow.fs
@@ -149,24 +141,15 @@ class TaskRun:
         name = f"tasks-{time.strftime('%Y-%m-%d_%H-%M-%S')}-{os.getpid()}"
         folder = os.path.join(os.path.expanduser("~/ray_results"), name)
         self.run.reporter.keep_in(pyarrow.fs.LocalFileSystem(), folder)
-        cards = "idle cards" if self.run.cluster.is_idle else self.run.cluster.description(one_card())
+        cards = "idle cards" if self.run.cluster.idle.is_on else self.run.cluster.gpus.description(one_card())
         self.run.reporter.emit(Said(f"GPU tasks and actors run on {cards}.", is_plan=True))
         say(f"their report is in {folder}")
         others = [name for name in driver.flags.values if name not in (*TASK_FIELDS, *ALLOW_LISTS)]
         say_unused(list(map(flag_for, others)), "plain tasks and actors, which Ray's own options govern")
 
-    def _await_detached(self) -> None:
-        """Detached work outlives the job, but only once Ray has it."""
-        start = time.monotonic()
-        while to_driver.DETACHED in {*self._heard, *context.told} and self._thread.is_alive():
-            if self._clear_at > start + _LAST_NEWS_S or time.monotonic() > start + _DETACHED_S:
-                return
-            time.sleep(_BUSY_S)
-
     def end_script(self) -> None:
-        """Exit handlers cannot start the threads that steer, and if_unused="error" has no call to be raised in."""
+        """if_unused="error" has no call to be raised in."""
         if self._mailbox and not self._is_closing:
-            self._await_detached()
             time.sleep(_NEWS_S * (self.run.spec.if_unused == "error"))
             if session := getattr(self.run, "session", None):
                 session.raise_error()
@@ -174,20 +157,21 @@ class TaskRun:
     def close(self, error: BaseException | None = None) -> None:
         if self._is_closing or os.getpid() != self._pid:
             return
-        self._await_detached()
         self._is_closing = True
         atexit.unregister(self.close)
         self._woken.set()
         if self._mailbox and ray.is_initialized():
-            self._mailbox.wake()
+            self._mailbox.post_without_waiting("wake up", None)
+        if context.submitted:
+            context.submitted.close()
         self._thread.join(_JOIN_S)
-        context.job = context.open_mailbox = None
+        context.job = context.open_mailbox = context.mailbox = context.submitted = None
         if ray.is_initialized():
             self._hear()
             if to_driver.STARTED_CUDA in self._heard and "not-assigned" not in self._heard:
                 time.sleep(_LAST_NEWS_S)
                 self._hear()
-            store.put(to_driver.name("closed"), True)
+            store.put(to_driver.CLOSED, True)
         self.run.close(error)
         if warning := self.run.reporter.raised_warning:
             raise warning

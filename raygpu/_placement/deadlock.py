@@ -12,20 +12,20 @@ from ray.util.placement_group import PlacementGroup
 
 from raygpu._core import capacity
 from raygpu._core.capacity import Bundle, Node, Request
-from raygpu._placement.pool import Pool
+from raygpu._placement.usable import UsableGpus
 from raygpu.errors import Finding, error_for
 
 
-def refuse(waiting: Sequence[tuple[PlacementGroup, Request]], pool: Pool) -> None:
+def refuse(waiting: Sequence[tuple[PlacementGroup, Request]], gpus: UsableGpus) -> None:
     """Raise `insufficient-resources` if none can ever go on. Each is a trial's group and its trainer's needs."""
     held: dict[str, list[Bundle]] = defaultdict(list)
     for group, _ in waiting:
         for index, node_id in ray.util.placement_group_table(group)["bundles_to_node_id"].items():
             held[node_id].append(group.bundle_specs[index])
-    pool.refresh()
-    nodes = pool.all_nodes()
+    gpus.refresh()
+    nodes = gpus.all_nodes()
     left = [_less(node, capacity.total(held[node.id])) for node in nodes]
-    if waiting and all(capacity.misfit(trainer, left) for _, trainer in waiting) and not pool.can_grow():
+    if waiting and all(capacity.misfit(trainer, left) for _, trainer in waiting) and not gpus.can_grow():
         group, trainer = waiting[0]
         raise error_for([_finding(len(waiting), Request(group.bundle_specs), trainer, nodes)])
 

@@ -2,32 +2,113 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
-from collections.abc import Collection, Mapping
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import ray
 
 from raygpu._core import capacity
-from raygpu._core.capacity import Node, Request
-from raygpu._core.policy import CardKey
+from raygpu._core.capacity import CardKey, Node, Request
+from raygpu._core.events import Emit, Said
+from raygpu._core.plan import MEASURED_SHARE
+from raygpu._core.waiting import await_idle
 from raygpu._devices.idle import Claims
+from raygpu._devices.ids import Ids
 from raygpu._devices.machine import Machine
 from raygpu._devices.nvml import Card
-from raygpu._placement import steering
+from raygpu._placement import holding
 from raygpu._placement.inventory import wait_for
-from raygpu._placement.pool import Pool
+from raygpu._placement.usable import UsableGpus
 from raygpu._ray import job, private
 from raygpu._ray.mailbox import on_node
-from raygpu._ray.shipping import shipped
+from raygpu._ray.shipping import call_on, start_helper
 from raygpu.errors import listed
+from raygpu.spec import GpuSpec
+
+_CLAIM_EVERY_S = 2.0
+_MOST_PIDS = 256
 
 
-def claim_idle(
-    pool: Pool,
+class IdleClaims:
+    """See `ports.IdleClaims`. Without device_ids="idle" it claims nothing."""
+
+    def __init__(self, spec: GpuSpec, gpus: UsableGpus, emit: Emit, on_claim: Callable[[Ids], None] | None) -> None:
+        """`on_claim` hears of the idle cards that have been claimed on this process's node."""
+        self._spec, self._gpus, self._emit, self._on_claim = spec, gpus, emit, on_claim
+        self._next_claims: dict[Request, float] = {}
+
+    @property
+    def is_on(self) -> bool:
+        return self._gpus.claimed is not None
+
+    def own_process(self, node_id: str, pid: int) -> None:
+        if pid not in (pids := self._gpus.own_pids.setdefault(node_id, deque(maxlen=_MOST_PIDS))):
+            pids.append(pid)
+
+    def give_up(self) -> None:
+        if self._gpus.claimed:
+            _give_up_claims(self._gpus)
+            self._next_claims.clear()
+
+    def follow(self, request: Request, copies: int | None, *, at_once: bool = False) -> None:
+        if at_once or time.monotonic() >= self._next_claims.get(request, 0):
+            self._tell(self._claim(request, copies, self._gpus.kept_off, more=True))
+            self._next_claims[request] = time.monotonic() + _CLAIM_EVERY_S
+
+    def make_up_for(self, request: Request, cards: Collection[CardKey], nodes: Collection[str]) -> None:
+        """Claim what the request would lack without these."""
+        self._tell(self._claim(request, 1, cards, nodes))
+
+    def are_too_few(self, request: Request) -> bool:
+        """Whether the request lacks only cards that colleagues are using."""
+        is_short = self.is_on and bool(request.gpus and capacity.misfit(request, self._gpus.nodes(request)))
+        return is_short and not self._gpus.causes and _would_fit_if_idle(self._gpus, request)
+
+    def claim(self, request: Request, copies: int | None, *, wait: bool) -> None:
+        gpus, claims = self._gpus, self._claim(request, copies)
+
+        def why_not() -> str | None:
+            if self.are_too_few(request):
+                _give_up_claims(gpus)
+                gpus.refresh()
+                claims[:] = self._claim(request, copies, more=True)
+            if not (gpus.claimed and self.are_too_few(request)):
+                return None
+            _give_up_claims(gpus)
+            return f"too few cards are idle; {listed(gpus.claimed.passed_over, 10, '; ')}."
+
+        if wait:
+            await_idle(self._spec.wait_timeout_s, self._emit, why_not)
+        self._tell(claims)
+
+    def _claim(
+        self,
+        request: Request,
+        copies: int | None,
+        less_cards: Collection[CardKey] = (),
+        less_nodes: Collection[str] = (),
+        *,
+        more: bool = False,
+    ) -> list[str]:
+        if request.accelerator_type or request.limits:
+            self._gpus.start_surveying()
+        if self._spec.gpus_per_worker == "auto" and request.gpus == MEASURED_SHARE:  # each begins with a card
+            request = request.with_share(1)
+        return _claim_idle(self._gpus, request, copies, less_cards, less_nodes, more=more)
+
+    def _tell(self, claims: Sequence[str]) -> None:
+        for line in claims:
+            self._emit(Said(line))
+        if claims and self._gpus.claimed and self._on_claim:
+            self._on_claim(self._gpus.claimed.ids.get(ray.get_runtime_context().get_node_id(), ()))
+
+
+def _claim_idle(
+    gpus: UsableGpus,
     request: Request,
     copies: int | None = 1,
     less_cards: Collection[CardKey] = (),
@@ -40,20 +121,20 @@ def claim_idle(
     After the first time, it claims only what one copy lacks, unless `more` is set.
     The cards and nodes given do not count.
     """
-    claimed = pool.claimed
+    claimed = gpus.claimed
     if claimed is None or not request.gpus:
         return []
-    nodes = pool.nodes(request, less_cards, less_nodes)
+    nodes = gpus.nodes(request, less_cards, less_nodes)
     if claimed.ids and not more and not capacity.misfit(request, nodes):
         return []
     most, together, most_on_a_node = _cards_for(request, copies if more or not claimed.ids else 1)
     have = {node.id: int(node.resources["GPU"]) if claimed.ids else 0 for node in nodes}
     offered = {
-        node.id: pool.unclaimed(node.id, request) for node in nodes if node.id not in {*less_nodes, *claimed.silent}
+        node.id: gpus.unclaimed(node.id, request) for node in nodes if node.id not in {*less_nodes, *claimed.silent}
     }
     fitting = [n.id for n in nodes if n.id in offered and _can_host(n, have[n.id] + len(offered[n.id]), request)]
     if not fitting and not claimed.ids:  # the request is about to be refused, or to get new nodes
-        pool.claimed = None
+        gpus.claimed = None
         return []
 
     def counted(node_id: str) -> float:
@@ -68,11 +149,13 @@ def claim_idle(
             continue
         cards, is_first = list(offered[node_id].values()), node_id not in claimed.holders
         if is_first or not more:
-            cards = _free_in_ray_first(pool, node_id, offered[node_id], free.get(node_id, {}).get("GPU", 0))
-        claimed.holders[node_id] = claimed.holders.get(node_id) or _holder_on(node_id)
-        own_pids = [*pool.own_pids.get(node_id, ()), *[os.getpid()] * (node_id == here)]
-        future = claimed.holders[node_id].take.remote(cards, int(wanted), own_pids)
-        wait_for({node_id: future}, pool.patience_s)
+            cards = _free_in_ray_first(gpus, node_id, offered[node_id], free.get(node_id, {}).get("GPU", 0))
+        claimed.holders[node_id] = claimed.holders.get(node_id) or start_helper(
+            Claims, max_restarts=2, max_task_retries=2, **on_node(node_id)
+        )
+        own_pids = [*gpus.own_pids.get(node_id, ()), *[os.getpid()] * (node_id == here)]
+        future = claimed.holders[node_id].call.remote("take", cards, int(wanted), own_pids)
+        wait_for({node_id: future}, gpus.patience_s)
         try:
             taken, reasons = ray.get(future, timeout=0)
         except (ray.exceptions.GetTimeoutError, ray.exceptions.RayActorError):
@@ -83,32 +166,32 @@ def claim_idle(
         have[node_id] += len(taken)
         for card in taken:
             job.note_idle(card)
-        survey, idle = pool.surveys[node_id], {card.id: card for card in taken}  # the survey may show earlier holders
-        pool.surveys[node_id] = replace(survey, cards={i: idle.get(card.id, card) for i, card in survey.cards.items()})
+        survey, idle = gpus.surveys[node_id], {card.id: card for card in taken}  # the survey may show earlier holders
+        gpus.surveys[node_id] = replace(survey, cards={i: idle.get(card.id, card) for i, card in survey.cards.items()})
         if taken or not more:
-            lines.append(idle_text(pool.surveys[node_id].machine, taken, [] if more else reasons))
-    pool.changed()
+            lines.append(idle_text(gpus.surveys[node_id].machine, taken, [] if more else reasons))
+    gpus.changed()
     return lines
 
 
-def would_fit_if_idle(pool: Pool, request: Request) -> bool:
+def _would_fit_if_idle(gpus: UsableGpus, request: Request) -> bool:
     """Whether waiting for colleagues can help."""
-    assert pool.claimed
+    assert gpus.claimed
     nodes = [
-        replace(n, resources={**n.resources, "GPU": n.resources["GPU"] + len(pool.unclaimed(n.id, request))})
-        for n in pool.nodes(request)
-        if n.id not in pool.claimed.silent
+        replace(n, resources={**n.resources, "GPU": n.resources["GPU"] + len(gpus.unclaimed(n.id, request))})
+        for n in gpus.nodes(request)
+        if n.id not in gpus.claimed.silent
     ]
     return not capacity.misfit(request, nodes)
 
 
-def give_up_claims(pool: Pool) -> None:
+def _give_up_claims(gpus: UsableGpus) -> None:
     """Two jobs that each wait for a second card must not keep their first from each other."""
-    assert pool.claimed
-    for node_id in [each for each, ids in pool.claimed.ids.items() if ids]:
-        pool.claimed.holders[node_id].release.remote()
-        pool.claimed.ids[node_id] = ()
-    pool.changed()
+    assert gpus.claimed
+    for node_id in [each for each, ids in gpus.claimed.ids.items() if ids]:
+        gpus.claimed.holders[node_id].call.remote("release")
+        gpus.claimed.ids[node_id] = ()
+    gpus.changed()
 
 
 def idle_text(machine: Machine, taken: list[Card], reasons: list[str]) -> str:
@@ -136,27 +219,9 @@ def _can_host(node: Node, cards: int, request: Request) -> bool:
     )
 
 
-def _free_in_ray_first(pool: Pool, node_id: str, cards: Mapping[str, Card], free: float) -> list[Card]:
+def _free_in_ray_first(gpus: UsableGpus, node_id: str, cards: Mapping[str, Card], free: float) -> list[Card]:
     """A card that a colleague has reserved looks idle until the colleague's work starts."""
-    if not 1 <= free < len(pool.surveys[node_id].cards):
+    if not 1 <= free < len(gpus.surveys[node_id].cards):
         return list(cards.values())
-    with contextlib.ExitStack() as held:
-        unreserved = steering.reserve_free({node_id: cards.keys()}, held)[node_id]
+    unreserved = ray.get(call_on(ray.get_runtime_context().get_node_id(), holding.free_gpus, node_id))
     return [cards[ray_id] for ray_id in sorted(cards, key=lambda each: each not in unreserved)]
-
-
-def _holder_on(node_id: str) -> Any:
-    """An actor with `Claims.take`, whose life holds the claims."""
-    new_claims = shipped(Claims)
-
-    class RayGpuClaims:
-        def __init__(self) -> None:
-            self.claims = new_claims()
-
-        def take(self, *args: Any) -> Any:
-            return self.claims.take(*args)
-
-        def release(self) -> None:
-            self.claims.release()
-
-    return ray.remote(RayGpuClaims).options(max_restarts=2, max_task_retries=2, **on_node(node_id)).remote()

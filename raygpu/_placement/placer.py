@@ -1,15 +1,17 @@
-"""A run's placement groups, kept on the pool's usable cards. No call here waits for a busy card.
+"""A run's placement groups, kept on the GPUs that it may use. No call here waits for a busy GPU.
 
-With nothing to steer around, these are plain groups that wait in Ray's own queue, where an autoscaler sees them.
+With nothing to steer around, these are plain groups that wait in Ray's own queue, where an autoscaler sees them. A
+steered group is handed from one trial to the next, so a sweep reserves each of its places only once.
 """
 
 from __future__ import annotations
 
 import math
+import random
 import time
+import uuid
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,21 +19,29 @@ import ray
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from raygpu._core import capacity
-from raygpu._core.capacity import Node, Request
-from raygpu._core.policy import CardKey
-from raygpu._placement import onto_cards, steering
-from raygpu._placement.lease import Lease
-from raygpu._placement.pool import OffLimits, Pool
+from raygpu._core.capacity import Node, OffLimits, Request
+from raygpu._core.ports import Reserved
+from raygpu._placement import holding, steering
 from raygpu._placement.signals import Signals, others_wait
+from raygpu._placement.steering import Order, Steered
+from raygpu._placement.usable import UsableGpus
+from raygpu._ray.shipping import call_on
 
 _REFRESH_S = 2.0
 _LOOK_S = 0.25
-_BLIND_RETRY_S = 5.0
+_RETRY_S = 2.0, 6.0  # two jobs that steer at once can spoil each other's attempt, so each waits a random time
 _LINGER_S = 2.0  # a steered group waits this long for the next trial, as steering anew costs more
 _YIELD_S = 3.0
 _BLOCKED_S = 1.0  # Ray's figures lag, so one failure does not show that other work holds a card
+_CLOSE_S = 70.0
+_ANYWHERE = OffLimits(frozenset(), {})
 
-_Steered = dict[Request, list[PlacementGroup]]
+
+@dataclass
+class _Steering:
+    orders: Sequence[Order]
+    prefix: str
+    future: Any
 
 
 @dataclass(eq=False)
@@ -45,23 +55,26 @@ class _Group:
 
 
 class Placer:
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, gpus: UsableGpus) -> None:
+        self._gpus = gpus
         self._wanted: Counter[Request] = Counter()
         self._pending: dict[Request, list[_Group]] = defaultdict(list)
         self._ready: dict[Request, list[_Group]] = defaultdict(list)
         self._lent: dict[Any, _Group] = {}
         self._resting: list[_Group] = []
-        self._thread = ThreadPoolExecutor(1, "raygpu-steering")
-        self._lease = Lease()
+        self._rests: holding.Held = {}
+        """The unused part of each GPU that the run holds whole."""
         self._expected: Counter[Request] = Counter()
         self._busy: dict[Request, float] = {}
         """Since when steering has found no room for a request."""
-        self._steering: tuple[dict[Request, OffLimits | None], Future[_Steered]] | None = None
+        self._steering: _Steering | None = None
         self._failed: dict[Request, tuple[float, object]] = {}
+        """When a request is due to be steered again, unless Ray's free resources change from these."""
+        self._errors: dict[Request, BaseException] = {}
         self._refreshed = time.monotonic()
         self._next_look = 0.0
-        self._signals = Signals(pool, self._missing)
+        self._signals = Signals(gpus, self._missing)
+        self.others_wait = others_wait
 
     @property
     def in_use(self) -> bool:
@@ -74,7 +87,7 @@ class Placer:
 
     def unmet(self) -> list[Request]:
         """Whichever card they name."""
-        unmet = (replace(each, card=None) if each.card else each for each in self._unready())
+        unmet = (replace(each, card=None, holds_whole_gpu=False) if each.card else each for each in self._unready())
         return list(dict.fromkeys([*unmet, *self._expected]))
 
     def _unready(self) -> list[Request]:
@@ -82,7 +95,8 @@ class Placer:
 
     def futures(self) -> list[Any]:
         """Futures that resolve when a pending group is placed."""
-        return [each.future for groups in self._pending.values() for each in groups]
+        futures = [each.future for groups in self._pending.values() for each in groups]
+        return [*futures, self._steering.future] if self._steering else futures
 
     def ask(self, request: Request, *, poll: bool = True) -> None:
         self._wanted[request] += 1
@@ -94,14 +108,17 @@ class Placer:
 
     def is_blocked(self, request: Request) -> bool:
         is_late = time.monotonic() - self._busy.get(request, math.inf) > _BLOCKED_S
-        return is_late and not self._ready[request] and not (self._steering and request in self._steering[0])
+        is_ordered = self._steering and any(each.request == request for each in self._steering.orders)
+        return is_late and not self._ready[request] and not is_ordered
 
     def withdraw(self, request: Request) -> None:
         self._wanted -= Counter([request])
-        if request.card and not self._wanted[request]:
+        if not self._wanted[request]:
             self._busy.pop(request, None)
 
     def is_ready(self, request: Request) -> bool:
+        if request in self._errors:
+            raise self._errors.pop(request)
         return bool(self._ready[request]) and self._is_current(self._ready[request][0])
 
     def is_coming(self, request: Request) -> bool:
@@ -113,8 +130,17 @@ class Placer:
         self._lent[taken.group.id] = taken
         return taken.group
 
-    def hand_over(self, request: Request) -> PlacementGroup:
-        return self._lent.pop(self.take(request).id).group
+    def hand_over(self, request: Request) -> Reserved:
+        group = self._lent.pop(self.take(request).id).group
+        node_ids = ray.util.placement_group_table(group)["bundles_to_node_id"]
+        return Reserved(group, group.id.hex(), [(node_ids[n], each) for n, each in enumerate(group.bundle_specs)])
+
+    def is_unused(self, reserved: Reserved) -> bool:
+        free = ray.available_resources().get(f"GPU_group_{reserved.id}", 0)
+        return capacity.units(free) >= capacity.units(capacity.total(each for _, each in reserved.bundles)["GPU"])
+
+    def remove(self, reserved: Reserved) -> None:
+        remove_placement_group(reserved.group)
 
     def give_back(self, group: PlacementGroup, *, rest_s: float = 0, reuse: bool = False) -> None:
         """`rest_s` keeps a card that has just failed from the next worker for a while."""
@@ -140,39 +166,48 @@ class Placer:
             self.give_back(each.group, reuse=True)
         minds_nodes = self._wanted or self._expected or any(each.request.card for each in self._lent.values())
         if minds_nodes and now - self._refreshed > _REFRESH_S:
-            self._pool.refresh()
+            self._gpus.refresh()
             self._refreshed = time.monotonic()
         self._signals.update()
         self._collect()
         self._drop_unlent(lambda each: not self._is_current(each))
         for request in {**self._ready, **self._pending, **self._wanted}:
             self._balance(request, now)
+        self._release_rests()
         self._steer_next(now)
 
     def close(self, *, keep_lent: bool = False) -> None:
         self._wanted.clear()
         self._expected.clear()
-        self._thread.shutdown()
-        self._lease.close()
         try:
+            if self._steering:
+                ray.wait([self._steering.future], timeout=_CLOSE_S)
             self._collect()
         finally:
             self._signals.withdraw()
             self._drop_unlent(lambda each: True)
-            for each in (*(() if keep_lent else self._lent.values()), *self._resting):
-                remove_placement_group(each.group)
+            holding.remove(each.group for each in (*(() if keep_lent else self._lent.values()), *self._resting))
             self._lent.clear()
             self._resting.clear()
+            self._release_rests()
+
+    def _own_groups(self) -> list[_Group]:
+        return [*self._lent.values(), *self._resting, *(each for groups in self._ready.values() for each in groups)]
+
+    def _release_rests(self) -> None:
+        if self._rests and not self._steering:
+            for card in self._rests.keys() - {each.request.card for each in self._own_groups()}:
+                holding.remove(self._rests.pop(card))
 
     def needs_steering(self, request: Request) -> bool:
         """A group in Ray's own queue would draw its warnings, if strangers have every card for now."""
         if not request.gpus or request.card:
             return bool(request.gpus)
-        return bool(self._pool.off_limits(request, for_now=True).cards or self._pool.kept_off)
+        return bool(self._gpus.off_limits(request, for_now=True).cards or self._gpus.kept_off)
 
     def _off_limits(self, request: Request) -> OffLimits | None:
         """None for a request that names its card. Whoever asks for one sees to it that the card may be used."""
-        return None if request.card else self._pool.off_limits(request, for_now=bool(request.gpus))
+        return None if request.card else self._gpus.off_limits(request, for_now=bool(request.gpus))
 
     def _is_current(self, group: _Group) -> bool:
         """Whether no card has been ruled out, or in, since the group was asked for."""
@@ -181,35 +216,53 @@ class Placer:
     def _collect(self) -> None:
         futures = self.futures()
         placed = set(ray.wait(futures, num_returns=len(futures), timeout=0)[0]) if futures else set()
-        if placed and self._pool.surveying:
-            self._pool.refresh()  # the group may be on a node that has just joined, whose cards are yet unknown
+        if placed and self._gpus.surveying:
+            self._gpus.refresh()  # the group may be on a node that has just joined, whose cards are yet unknown
         for request, groups in self._pending.items() if placed else ():
             self._ready[request] += [each for each in groups if each.future in placed]
             groups[:] = [each for each in groups if each.future not in placed]
-        if self._steering and self._steering[1].done():
-            (asked, future), self._steering = self._steering, None
-            self._next_look = max(self._next_look, time.monotonic() + _LOOK_S * any(each.card for each in asked))
-            for request, new in future.result().items():
-                self._ready[request] += [_Group(group, request, asked[request], steered=True) for group in new]
-                if new:
-                    self._signals.withdraw(keep_demand=bool(request.card))
-                    self._busy.pop(request, None)
-                    del self._failed[request]
-                elif self._wanted[request]:
-                    self._found_no_room(request)
+        if (done := self._steering) and done.future in placed:
+            self._steering, result = None, self._result_of(done)
+            self._rests = result.rests
+            for order in done.orders:
+                self._take_in(order, result.groups.get(order.request, ()))
+
+    def _result_of(self, done: _Steering) -> Steered:
+        try:
+            result: Steered = ray.get(done.future)
+        except ray.exceptions.RayError as error:
+            holding.remove_named(done.prefix)
+            holding.remove(group for groups in self._rests.values() for group in groups)
+            if isinstance(error, ray.exceptions.RayTaskError):  # Ray has refused the group, as for a name that is taken
+                self._errors |= dict.fromkeys((each.request for each in done.orders), error.cause)
+            return Steered()
+        return result
+
+    def _take_in(self, order: Order, groups: Sequence[PlacementGroup]) -> None:
+        request, off_limits = order.request, None if order.request.card else order.off_limits
+        self._ready[request] += [_Group(group, request, off_limits, steered=True) for group in groups]
+        if groups:
+            self._signals.withdraw(keep_demand=bool(request.card))
+            self._busy.pop(request, None)
+            self._failed.pop(request, None)
+            self._next_look = time.monotonic() + _LOOK_S * bool(self._unready())  # Ray's figures lag
+        elif self._wanted[request]:
+            self._found_no_room(request)
 
     def _balance(self, request: Request, now: float) -> None:
         pending, ready = self._pending[request], self._ready[request]
         missing = self._wanted[request] - len(pending) - len(ready)
         for _ in range(0 if self.needs_steering(request) else missing):
-            off_limits = self._pool.off_limits(request, for_now=bool(request.gpus))
-            group = steering.make_group(request, off_limits.nodes, self._pool.nodes(request))
+            off_limits = self._gpus.off_limits(request, for_now=bool(request.gpus))
+            group = steering.make_group(request, off_limits.nodes, self._gpus.nodes(request))
             pending.append(_Group(group, request, off_limits, future=group.ready()))
         for _ in range(-missing):
             if pending:
                 remove_placement_group(pending.pop().group)
             elif not ready[0].steered or now - ready[0].since > _LINGER_S or self._is_in_the_way(request):
                 remove_placement_group(ready.pop(0).group)
+        if not (pending or ready):
+            del self._pending[request], self._ready[request]
 
     def _is_in_the_way(self, request: Request) -> bool:
         """A spare group on one card holds CPUs that a trial for another may need."""
@@ -227,46 +280,46 @@ class Placer:
         if not unmet:
             return self._signals.withdraw(keep_demand=bool(self._expected))
         self._next_look = now + _LOOK_S
-        own = [*self._lent.values(), *self._resting, *(each for groups in self._ready.values() for each in groups)]
-        free = steering.free_nodes(self._pool.all_nodes())
-        # Decoys disturb the neighbours, so try again only when something has changed, or after a good while.
+        free = steering.free_nodes(self._gpus.all_nodes())
+        # Steering disturbs other jobs, so it is tried again only when something has changed, or after a good while.
         picture = [(node.resources.get("GPU"), node.resources.get("CPU")) for node in free]
-        rounded = [replace(n, resources={**n.resources, "GPU": math.ceil(n.resources.get("GPU", 0))}) for n in free]
+        self._failed = {request: each for request, each in self._failed.items() if each[0] > now}
         due = []
         for request in sorted(unmet, key=lambda each: self._failed.get(each, (0.0,))[0]):
-            tried, seen = self._failed.get(request, (0.0, None))
-            if (seen != picture or now - tried >= _BLIND_RETRY_S) and self._may_fit(request, own, rounded):
+            if self._failed.get(request, (0.0, None))[1] != picture and self._may_fit(request, free):
                 due.append(request)
             else:
                 self._found_no_room(request)
         if due:
             due = [each for each in due if each.card] if due[0].card else due[:1]
-            self._failed |= dict.fromkeys(due, (now, picture))
-            self._steering = {each: self._off_limits(each) for each in due}, self._start_steering(due, own)
+            self._failed |= dict.fromkeys(due, (now + random.SystemRandom().uniform(*_RETRY_S), picture))
+            self._start_steering(due)
 
-    def _may_fit(self, request: Request, own: Sequence[_Group], free: Sequence[Node]) -> bool:
+    def _may_fit(self, request: Request, free: Sequence[Node]) -> bool:
+        free = [
+            replace(n, resources={**n.resources, "GPU": math.ceil(n.resources.get("GPU", 0)) + self._rests_on(n.id)})
+            for n in free
+        ]
         if request.card:
-            return any(node.id == request.card[0] and node.resources["GPU"] for node in free) and not capacity.misfit(
-                request, free
-            )
+            has_room = any(node.id == request.card[0] and node.resources["GPU"] for node in free)
+            return has_room and not capacity.misfit(request, free)
         off_limits = self._off_limits(request)
         # A group with other limits may be on cards that do not count for this request.
-        held = [bundle for each in own if each.off_limits == off_limits for bundle in each.request.bundles]
-        nodes = self._pool.nodes(request, self._pool.kept_off)
+        held = [b for each in self._own_groups() if each.off_limits == off_limits for b in each.request.bundles]
+        nodes = self._gpus.nodes(request, self._gpus.kept_off)
         return not (capacity.misfit(Request([*held, *request.bundles]), nodes) or capacity.misfit(request, free))
 
-    def _start_steering(self, requests: Sequence[Request], own: Sequence[_Group]) -> Future[_Steered]:
-        counts, first = {each: self._wanted[each] - len(self._ready[each]) for each in requests}, requests[0]
-        if (off_limits := self._off_limits(first)) is not None:
-            nodes = self._pool.nodes(first)
-            return self._thread.submit(
-                lambda: {first: steering.steer(first, counts[first], off_limits, nodes, self._lease)}
-            )
-        shares: dict[CardKey, float] = defaultdict(float)
-        for each in own:
-            if each.request.card:
-                shares[each.request.card] += each.request.gpus
-        return self._thread.submit(onto_cards.steer, counts, shares, self._pool.all_nodes(), self._lease)
+    def _rests_on(self, node_id: str) -> int:
+        return sum(card[0] == node_id for card in self._rests)
+
+    def _start_steering(self, requests: Sequence[Request]) -> None:
+        orders = [
+            Order(each, self._wanted[each] - len(self._ready[each]), self._off_limits(each) or _ANYWHERE)
+            for each in requests
+        ]
+        here, prefix = ray.get_runtime_context().get_node_id(), f"raygpu-{uuid.uuid4().hex[:12]}-"
+        future = call_on(here, steering.steer, orders, self._gpus.all_nodes(), self._rests, prefix, max_retries=0)
+        self._steering = _Steering(orders, prefix, future)
 
     def _found_no_room(self, request: Request) -> None:
         self._busy.setdefault(request, time.monotonic())

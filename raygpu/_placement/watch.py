@@ -10,13 +10,13 @@ from typing import Any
 
 import ray
 
+from raygpu._core.capacity import CardKey
 from raygpu._core.events import NodeReading
-from raygpu._core.policy import CardKey
 from raygpu._devices import nvml
 from raygpu._devices.nvml import Card
 from raygpu._ray import private
 from raygpu._ray.mailbox import on_node
-from raygpu._ray.shipping import shipped
+from raygpu._ray.shipping import start_helper
 
 _EVERY_S, _LINGER_S = 1.0, 30.0
 _HOST_RESERVE = 0.1  # Ray kills workers when 95% of a node's memory is in use
@@ -27,6 +27,17 @@ def read(node_id: str, cards: Mapping[str, Card]) -> NodeReading:
     now, (total, used) = time.time(), private.host_memory()
     readings = {ray_id: (nvml.refreshed(card), nvml.utilization(card)) for ray_id, card in cards.items()}
     return NodeReading(node_id, now, readings, int(total * (1 - _HOST_RESERVE)) - used)
+
+
+def by_node(cards: Mapping[CardKey, Card]) -> dict[str, dict[str, Card]]:
+    nodes: dict[str, dict[str, Card]] = defaultdict(dict)
+    for (node_id, ray_id), card in cards.items():
+        nodes[node_id][ray_id] = card
+    return nodes
+
+
+class _Reader:
+    read = staticmethod(read)
 
 
 class Watch:
@@ -45,13 +56,12 @@ class Watch:
                 readings.append(ray.get(self._futures.pop(node_id)))
         if cards and time.monotonic() >= self._next:
             self._next = time.monotonic() + _EVERY_S
-            by_node: dict[str, dict[str, Card]] = defaultdict(dict)
-            for (node_id, ray_id), card in cards.items():
-                by_node[node_id][ray_id] = card
-            for node_id in by_node.keys() - self._futures.keys():
-                self._actors[node_id] = self._actors.get(node_id) or _reader_on(node_id)
-                self._futures[node_id] = self._actors[node_id].read.remote(node_id, by_node[node_id])
-            self._asked_at |= dict.fromkeys(by_node, time.monotonic())
+            for node_id, its in by_node(cards).items():
+                self._asked_at[node_id] = time.monotonic()
+                if node_id not in self._actors:
+                    self._actors[node_id] = start_helper(_Reader, max_restarts=-1, **on_node(node_id))
+                if node_id not in self._futures:
+                    self._futures[node_id] = self._actors[node_id].call.remote("read", node_id, its)
         for node_id in [each for each in self._actors if time.monotonic() - self._asked_at[each] > _LINGER_S]:
             ray.kill(self._actors.pop(node_id))
         return readings
@@ -59,13 +69,3 @@ class Watch:
     def close(self) -> None:
         while self._actors:
             ray.kill(self._actors.popitem()[1])
-
-
-def _reader_on(node_id: str) -> Any:
-    read_node = shipped(read)
-
-    class RayGpuWatch:
-        def read(self, *args: Any) -> Any:
-            return read_node(*args)
-
-    return ray.remote(RayGpuWatch).options(max_restarts=-1, **on_node(node_id)).remote()

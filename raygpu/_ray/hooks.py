@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +14,7 @@ from typing import Any
 
 import ray
 
+from raygpu._ray.signatures import PARAMETERS
 from raygpu.errors import Finding, RayGpuError, fault
 
 _FIRST_UNTESTED = (2, 62)
@@ -53,7 +55,21 @@ def put(hook: str, value: object) -> None:
 
 def require(hooks: Iterable[str]) -> None:
     for hook in hooks:
-        find(hook)
+        found, name = find(hook), hook.partition(":")[2]
+        if name in PARAMETERS and not _takes(found, PARAMETERS[name].split()):
+            raise unsupported(
+                f"in Ray {ray.__version__}, {name} takes {inspect.signature(found)}. "
+                f"raygpu expects ({', '.join(PARAMETERS[name].split())})."
+            )
+
+
+def _takes(function: Callable[..., Any], names: list[str]) -> bool:
+    parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    if parameters and parameters[0].kind is inspect.Parameter.VAR_POSITIONAL:  # somebody's wrapper
+        return True
+    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    are_optional = all(each.default is not each.empty for each in named[len(names) :])
+    return are_optional and [each.name for each in named[: len(names)]] == names
 
 
 def require_attributes(instance: object, names: Iterable[str]) -> None:

@@ -6,13 +6,12 @@ import json
 import os
 from dataclasses import astuple, dataclass
 
-import ray
-
 from raygpu._core.limits import Excluded, Limit, Pin
 from raygpu._devices.ids import DeviceIds, parse_device_ids, parse_excluded_ids
 from raygpu._devices.nvml import Card
 from raygpu._ray import store
 
+_KEY = "selection"
 _INHERITED = "RAYGPU_JOB_DEVICE_IDS"
 
 
@@ -32,7 +31,7 @@ class Selection:
 
 
 def set_for_job(selection: Selection) -> None:
-    store.put(_key(), astuple(selection))
+    store.put(_KEY, astuple(selection))
 
 
 def for_children(selection: Selection) -> dict[str, str]:
@@ -42,18 +41,23 @@ def for_children(selection: Selection) -> dict[str, str]:
 
 def of_job() -> Selection:
     """What `raygpu.init` was given for a cluster that owns other cards too."""
-    allowed, excluded = store.get(_key()) or json.loads(os.environ.get(_INHERITED, "[null, null]"))
+    allowed, excluded = store.get(_KEY) or json.loads(os.environ.get(_INHERITED, "[null, null]"))
     return Selection(allowed and parse_device_ids(allowed), excluded and parse_excluded_ids(excluded))
 
 
 def note_idle(card: Card) -> None:
     """Note that this job has found a card idle, and so may be what is using it from now on."""
-    store.put(f"{_key()}/{card.uuid}", True)
+    store.put(f"idle/{card.uuid}", True)
 
 
 def was_idle(card: Card) -> bool:
-    return bool(store.get(f"{_key()}/{card.uuid}"))
+    return bool(store.get(f"idle/{card.uuid}"))
 
 
-def _key() -> str:
-    return f"selection/{ray.get_runtime_context().get_job_id()}"
+def note_gpu_holders(text: str) -> None:
+    """Say which of the job's tasks, actors and groups hold GPUs, for any of its runs that has to wait."""
+    store.put("holders", text)
+
+
+def gpu_holders() -> str:
+    return str(store.get("holders") or "")

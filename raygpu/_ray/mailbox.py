@@ -2,25 +2,75 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import math
 import pickle
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Mapping
+from concurrent import futures
 from typing import Any
 
 import ray
 
-from raygpu._ray.store import NAMESPACE
+from raygpu._core.capacity import NODE_ID
 
-NODE_ID = "ray.io/node-id"
+_NAMESPACE = "raygpu"
 _ANSWER_S = 10.0
 _START_S = 600.0  # it may have to wait for the job's runtime_env
+_WAKE_S = 0.2  # Ray cancels a task with an exception, which a waiting thread does not notice
+_MOST_WAITING = 1_000_000
 
 
 def on_node(node_id: str) -> dict[str, Any]:
     """Options for a task or actor that runs on one node, takes nothing, and joins no placement group."""
     return {"num_cpus": 0, "label_selector": {NODE_ID: node_id}, "scheduling_strategy": "DEFAULT"}
+
+
+def first_done(refs: list[Any], timeout_s: float = math.inf) -> Any:
+    """The result that comes first. `ray.get` would lend a task's CPU to another meanwhile, and warn in async code."""
+    waiting, deadline = [each.future() for each in refs], time.monotonic() + timeout_s
+    while not futures.wait(waiting, _WAKE_S, futures.FIRST_COMPLETED).done:
+        if time.monotonic() > deadline:
+            raise TimeoutError
+    return next(each for each in waiting if each.done()).result()
+
+
+def _actor_class() -> type:
+    class RayGpuMailbox:  # local, and holding only plain values, so that its process needs no raygpu
+        def __init__(self) -> None:
+            self.topics: dict[str, list[tuple[float, bytes]]] = {}
+            self.notes: dict[str, Any] = {}
+            self.answers: dict[str, asyncio.Future[bytes]] = defaultdict(asyncio.Future)
+            self.has_news = asyncio.Event()
+
+        async def post(self, topic: str, message: bytes, key: str) -> list[Any]:
+            self.topics.setdefault(topic, []).append((time.time(), message))
+            self.has_news.set()
+            return [self.notes[key]] if key in self.notes else []
+
+        async def publish(self, notes: dict[str, Any]) -> None:
+            self.notes = notes
+
+        async def drain(self, topic: str, wait_s: float) -> list[tuple[float, bytes]]:
+            if wait_s and topic not in self.topics:
+                self.has_news.clear()
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self.has_news.wait(), wait_s)
+            return self.topics.pop(topic, [])
+
+        async def answer(self, token: str, value: bytes) -> None:
+            if not self.answers[token].done():
+                self.answers[token].set_result(value)
+
+        async def await_answer(self, token: str) -> bytes:
+            value = await self.answers[token]
+            self.answers.pop(token, None)
+            return value
+
+    return RayGpuMailbox
 
 
 class Mailbox:
@@ -30,43 +80,35 @@ class Mailbox:
     and the messages that it held are lost. `losses` counts how often this copy has seen that happen.
     """
 
-    def __init__(self) -> None:
-        self._name, self._is_creator = f"mailbox-{uuid.uuid4().hex}", True
-        self._actor, self._has_answered = self._create(), False
+    def __init__(self, name: str = "", *, is_creator: bool = True) -> None:
+        """Raises ValueError if this is not the creator, and no mailbox has the name."""
+        self._name, self._is_creator = name or f"mailbox-{uuid.uuid4().hex}", is_creator
+        self._actor = self._create() if is_creator else ray.get_actor(name, _NAMESPACE)
+        self._has_answered = False
         self.losses = 0
+        self.wait_s = 0.0
+        """How long `drain` waits for a first message."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_is_creator": False}
 
     def _create(self) -> Any:
-        class RayGpuMailbox:  # local, and holding only plain values, so that its process needs no raygpu
-            def __init__(self) -> None:
-                self.topics: dict[str, list[tuple[float, bytes]]] = {}
-                self.notes: dict[str, Any] = {}
-
-            def post(self, topic: str, message: bytes, key: str) -> list[Any]:
-                self.topics.setdefault(topic, []).append((time.time(), message))
-                return [self.notes[key]] if key in self.notes else []
-
-            def publish(self, notes: dict[str, Any]) -> None:
-                self.notes = notes
-
-            def drain(self, topic: str) -> list[tuple[float, bytes]]:
-                return self.topics.pop(topic, [])
-
-        here = on_node(ray.get_runtime_context().get_node_id())
-        return ray.remote(RayGpuMailbox).options(name=self._name, namespace=NAMESPACE, **here).remote()
+        options = {**on_node(ray.get_runtime_context().get_node_id()), "max_concurrency": _MOST_WAITING}
+        return ray.remote(_actor_class()).options(name=self._name, namespace=_NAMESPACE, **options).remote()
 
     def post(self, topic: str, event: object) -> None:
         """Returns once the event has arrived, so that the event outlasts its sender."""
         self.exchange(topic, event, "")
 
+    def post_without_waiting(self, topic: str, event: object) -> None:
+        self._actor.post.remote(topic, pickle.dumps(event), "")
+
     def exchange(self, topic: str, event: object, key: str) -> list[Any]:
         """Post, and return the note that has been published for a key, if there is one."""
         for _ in range(2):
             try:
-                return list(ray.get(self._actor.post.remote(topic, pickle.dumps(event), key), timeout=_ANSWER_S))
-            except ray.exceptions.GetTimeoutError:  # it is still queued
+                return list(first_done([self._actor.post.remote(topic, pickle.dumps(event), key)], _ANSWER_S))
+            except TimeoutError:  # it is still queued
                 break
             except ray.exceptions.RayError:
                 self._reconnect()
@@ -76,10 +118,18 @@ class Mailbox:
         """They replace all earlier ones, and have to be of Python's own types."""
         self._actor.publish.remote(dict(notes))
 
+    def answer(self, token: str, value: object) -> None:
+        self._actor.answer.remote(token, ray.cloudpickle.dumps(value))
+
+    def answer_to(self, token: str) -> Any:
+        """The future of the pickled value that `answer` is given. It fails if the actor dies."""
+        return self._actor.await_answer.remote(token)
+
     def drain(self, topic: str) -> list[tuple[float, Any]]:
         """The messages since the last call, each with its time of arrival."""
+        timeout_s = _ANSWER_S if self._has_answered else _START_S
         try:
-            messages = ray.get(self._actor.drain.remote(topic), timeout=_ANSWER_S if self._has_answered else _START_S)
+            messages = ray.get(self._actor.drain.remote(topic, self.wait_s), timeout=timeout_s)
         except ray.exceptions.RayError:
             self._reconnect()
             return []
@@ -94,7 +144,7 @@ class Mailbox:
                 ray.kill(self._actor)  # it may only be stuck
                 self._actor = self._create()
             else:
-                self._actor = ray.get_actor(self._name, NAMESPACE)
+                self._actor = ray.get_actor(self._name, _NAMESPACE)
 
     def close(self) -> None:
         self._is_creator = False

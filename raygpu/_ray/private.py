@@ -38,7 +38,6 @@ HOOKS = (
     _STATUS,
     _STORE,
     "ray.experimental.internal_kv:_internal_kv_put",
-    "ray.experimental.internal_kv:_internal_kv_del",
     "ray.experimental.internal_kv:_internal_kv_list",
     _V1_STATUS_KEY,
     _JOB_CONFIG,
@@ -52,9 +51,7 @@ SUBMIT_TASK, SUBMIT_ACTOR = "ray.remote_function:RemoteFunction._remote", "ray.a
 _ACTORS = "ray._private.state:actors"
 EXPORTS = "ray.remote_function:pickle_dumps", "ray._private.function_manager:pickle_dumps"
 """Where Ray pickles a remote function, and an actor's class."""
-PRINT = "ray._private.worker:print_to_stdstream"
 TASK_HOOKS = (
-    PRINT,
     SUBMIT_TASK,
     SUBMIT_ACTOR,
     _ACTORS,
@@ -64,7 +61,7 @@ TASK_HOOKS = (
 )
 TASK_FIELDS = ("_function", "_max_calls", "_uuid", "_default_options", "_is_cross_language")
 ACTOR_FIELDS = ("__ray_metadata__", "__ray_actor_class__", "_default_options")
-"""An actor's handle also has `_actor_id`."""
+"""An actor's handle also has `_actor_id` and `__ray_ready__`."""
 
 
 def would_attach(arguments: dict[str, Any]) -> bool:
@@ -165,12 +162,6 @@ def gpu_demand() -> list[float]:
     """The amounts of GPU for which some task or actor waits in Ray's queue. It lags by a second or two."""
     demands = find(_STATUS)(ray.get_runtime_context().gcs_address).resource_demands.ray_task_actor_demand
     return [each.bundle["GPU"] for demand in demands for each in demand.bundles_by_count if "GPU" in each.bundle]
-
-
-def restarting_actors() -> dict[str, int]:
-    """By id, which restart each of this job's is at."""
-    found = find(_ACTORS)(job_id=ray.get_runtime_context().worker.current_job_id, actor_state_name="RESTARTING")
-    return {actor_id: each["NumRestarts"] for actor_id, each in found.items()}
 
 
 def is_dead(actor_id: str) -> bool:

@@ -10,6 +10,7 @@ import sys
 import zipfile
 import zipimport
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -119,8 +120,8 @@ if getattr(sys.modules.get("raygpu"), "_raygpu_fingerprint", None) != fingerprin
 
 def store_package() -> str:
     """Put raygpu's code in Ray's store, for what is sent too often to carry it. Returns the Python that fetches it."""
-    key = f"package/{(fingerprint := _contents()['fingerprint'])}"
-    store.put_bytes(key, pickle.dumps((_UNPACK, _contents())))
+    store.put_bytes("package", pickle.dumps((_UNPACK, _contents())))
+    key, fingerprint = store.full_key("package"), _contents()["fingerprint"]
     return f"key, namespace, fingerprint = {key!r}, {store.NAMESPACE!r}, {fingerprint}{_FROM_STORE}"
 
 
@@ -148,6 +149,20 @@ def call_in(group: Any, function: Any, *args: Any) -> Any:
     )
 
 
-def call_on(node_id: str, function: Any, *args: Any, fresh: bool = False) -> Any:
+def call_on(node_id: str, function: Any, *args: Any, fresh: bool = False, **options: Any) -> Any:
     """Start one of raygpu's functions on a node, holding no resource. A `fresh` process ends afterwards."""
-    return _caller(fresh=fresh).options(**on_node(node_id)).remote(shipped(function), *args)
+    return _caller(fresh=fresh).options(**on_node(node_id), **options).remote(shipped(function), *args)
+
+
+def start_helper(make: Callable[[], Any], **options: Any) -> Any:
+    """An actor around the object that `make` returns. `.call.remote(name, *args)` calls that object's methods."""
+    make = shipped(make)
+
+    class RayGpuHelper:
+        def __init__(self) -> None:
+            self.target = make()
+
+        def call(self, method: str, *args: Any) -> Any:
+            return getattr(self.target, method)(*args)
+
+    return ray.remote(RayGpuHelper).options(**options).remote()

@@ -1,48 +1,54 @@
-"""Small facts that all of a cluster's processes share, in Ray's own key-value store."""
+"""Small facts that all of a job's processes share, in Ray's own key-value store.
+
+They are kept beside the job's exported functions. Ray deletes those once the job and its detached actors have ended,
+also after a crash, so no key is left behind.
+"""
 
 from __future__ import annotations
 
 import json
 from typing import Any
 
+import ray
 from ray.experimental import internal_kv
 
-NAMESPACE = "raygpu"
-_firsts: dict[str, Any] = {}  # a cache, by keys that hold a node id and so mean the same on any cluster
+NAMESPACE = "fun"
+_firsts: dict[str, Any] = {}  # a cache, by keys that hold a node id and so cannot mean another cluster's job
+
+
+def full_key(key: str) -> str:
+    return f"RemoteFunction:{ray.get_runtime_context().get_job_id()}:raygpu/{key}"
 
 
 def get(key: str) -> Any:
     """None if nothing is stored."""
-    return json.loads(internal_kv._internal_kv_get(key, namespace=NAMESPACE) or "null")
+    return json.loads(get_bytes(key) or "null")
 
 
 def put(key: str, value: object) -> None:
-    internal_kv._internal_kv_put(key, json.dumps(value), namespace=NAMESPACE)
+    put_bytes(key, json.dumps(value).encode())
 
 
 def put_bytes(key: str, value: bytes) -> None:
-    internal_kv._internal_kv_put(key, value, namespace=NAMESPACE)
+    internal_kv._internal_kv_put(full_key(key), value, namespace=NAMESPACE)
 
 
 def get_bytes(key: str) -> bytes | None:
-    value: bytes | None = internal_kv._internal_kv_get(key, namespace=NAMESPACE)
+    value: bytes | None = internal_kv._internal_kv_get(full_key(key), namespace=NAMESPACE)
     return value
 
 
 def first(key: str, value: object = None) -> Any:
     """Store the value, unless one is there already. Returns the one that holds, which never changes."""
-    if key not in _firsts:
+    if (name := full_key(key)) not in _firsts:
         if value is not None:
-            internal_kv._internal_kv_put(key, json.dumps(value), overwrite=False, namespace=NAMESPACE)
+            internal_kv._internal_kv_put(name, json.dumps(value), overwrite=False, namespace=NAMESPACE)
         if (stored := get(key)) is not None:
-            _firsts[key] = stored
-    return _firsts.get(key)
+            _firsts[name] = stored
+    return _firsts.get(name)
 
 
 def keys(prefix: str) -> list[str]:
     """What follows the prefix in each."""
-    return [key.decode().removeprefix(prefix) for key in internal_kv._internal_kv_list(prefix, namespace=NAMESPACE)]
-
-
-def delete(key: str) -> None:
-    internal_kv._internal_kv_del(key, namespace=NAMESPACE)
+    start = full_key(prefix)
+    return [key.decode().removeprefix(start) for key in internal_kv._internal_kv_list(start, namespace=NAMESPACE)]

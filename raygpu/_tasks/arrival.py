@@ -1,181 +1,213 @@
-"""What a process does when Ray gives it a guarded call: ask for a plan, check, and begin or make way."""
+"""What a worker does around a guarded task, or an actor's constructor.
+
+By default it starts no CUDA itself. It verifies Ray's assignment, sees that CUDA starts if the user's code starts it,
+and runs a kernel at the end. If something is wrong, it ends its process while Ray has a retry left, and else raises.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import sys
+import time
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NoReturn
 
 import ray
 
-from raygpu._core.events import Failed
+from raygpu._core.checks import COMPUTES_WRONGLY
+from raygpu._core.events import FROM_WORKERS, Check, Failed, Fault, WorkerEvent, fault_at
 from raygpu._core.plan import Library, Plan
-from raygpu._core.tasks.calls import Arrived, Call
-from raygpu._devices import libcuda
+from raygpu._core.tasks.messages import Began, InDoubt, Instructions, Repeated, Verdict
+from raygpu._devices.libraries import GPU_LIBRARIES
+from raygpu._devices.nvml import REPORT_CARD
 from raygpu._ray import job, private, store
-from raygpu._ray.task_mailbox import TaskMailbox
-from raygpu._tasks import to_driver
+from raygpu._tasks import reuse, to_driver
+from raygpu._tasks.checked import drop_own_frames
 from raygpu._tasks.context import context
 from raygpu._worker import check as worker
-from raygpu._worker import diagnosis, driver_api, numbering, probe, work
+from raygpu._worker import diagnosis, driver_api, probe, wheels, work
 from raygpu._worker.context import context as worker_context
-from raygpu._worker.usage import GPU_LIBRARIES
-from raygpu.errors import RayGpuError, error_for
+from raygpu._worker.cuda_check import CudaCheck
+from raygpu.errors import Finding, Outcome, RayGpuError, error_for
+
+_CHECK_EVERY_S = 1.0  # short calls of one function, in a process that Ray reuses, share a check for this long
 
 
-@dataclass(frozen=True)
-class Submission:
-    call: Call
-    retry_exceptions: Any = ()
+@dataclass
+class _Checked:
+    label: str
+    ray_ids: Sequence[object]
+    check: Check
+    until: float
 
 
-class _Asks(type):
-    def __instancecheck__(cls, error: object) -> bool:
-        task_id, errors = context.may_retry
-        return task_id == ray.get_runtime_context().get_task_id() and isinstance(error, errors)
+class Guard:
+    """A context manager. It is a class, since a generator would add frames to the user's traceback."""
 
+    def __init__(self, label: str, retries: int, uses_torch: bool, is_actor: bool) -> None:
+        """`retries` are the user's max_retries or max_restarts."""
+        self._label, self._retries, self._uses_torch, self._is_actor = label, retries, uses_torch, is_actor
+        self._pid, self._start = os.getpid(), time.time()
+        self._repeats: _Checked | None = None
+        self._check: Check | None = None
+        self._error: RayGpuError | None = None
+        self._may_end_process = True
 
-class Retryable(Exception, metaclass=_Asks):
-    """The user's retry_exceptions, for as long as the user's own retries last. Ray asks in the worker."""
-
-
-class _Tries:
-    """Ray counts every process that has got a call. Those that ended before its code began are raygpu's."""
-
-    def __init__(self, call: Call) -> None:
-        self._key, self.all = f"moves/{call.key}", private.earlier_attempts()
-        self.moves = (store.get(self._key) or 0) if self.all else 0
-        self.left = call.retries - (self.all - self.moves) if call.retries >= 0 else sys.maxsize
-        """Of the user's, once this one has begun."""
-
-    def count_as_a_move(self) -> None:
-        """It is stored beforehand, as a process whose check hangs is killed."""
-        store.put(self._key, self.moves + 1)
-
-    def take_back(self) -> None:
-        if self.moves:
-            store.put(self._key, self.moves)
+    def __enter__(self) -> None:
+        latest, context.short_call = context.short_call, None
+        if latest and (latest.label, latest.ray_ids) == (self._label, ray.get_gpu_ids()) and self._start < latest.until:
+            self._repeats, self._check, self._allocations = latest, latest.check, _allocations(latest.check)
+            worker_context.passed = worker_context.passed and replace(worker_context.passed, task_id=None)
         else:
-            store.delete(self._key)
-
-
-class Task:
-    """Around the user's function. It is a class, since a generator would add frames to the user's traceback."""
-
-    def __init__(self, uses_torch: bool, submission: Submission) -> None:
-        self._uses_torch, self._submission = uses_torch, submission
-
-    def __enter__(self) -> None:
-        context.may_retry, tries = (None, ()), _Tries(self._submission.call)
-        if tries.left < 0:
-            raise ray.exceptions.WorkerCrashedError
-        if not _may_begin(self._submission.call, tries, self._uses_torch):
-            sys.exit(0)  # Ray retries
-        if tries.left:
-            context.may_retry = ray.get_runtime_context().get_task_id(), self._submission.retry_exceptions
+            self._begin()
         self._call = work.call()
         self._call.__enter__()
+        context.on_failed_cuda_start = self._cuda_failed if self._check else None
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._call.__exit__(kind, error, traceback)
-        work.finish(
-            "failed" if isinstance(error, Exception) else "stopped" if error else "finished", conclusive=not error
+        if error:
+            drop_own_frames(error)
+        if self._is_actor and not error:
+            self._watch_actor()
+        else:
+            context.on_failed_cuda_start = None
+            self._finish(error)
+        if self._error and error is None:  # the user's code has caught it, and gone on without the GPU
+            raise self._error
+
+    # Before the user's code.
+
+    def _begin(self) -> None:
+        here, mailbox = ray.get_runtime_context(), to_driver.mailbox()
+        stored = store.get_bytes(to_driver.INSTRUCTIONS)
+        told = pickle.loads(stored) if stored else Instructions(Plan(1, "ahead", tuple(job.of_job().limits)))
+        bad_ids = {ray_id for node_id, ray_id in told.bad_gpus if mailbox and node_id == here.get_node_id()}
+        tie = reuse.tie(self._label, told.plan, bad_ids, has_retry=self._has_retry)
+        if tie.error:
+            self._leave(tie.error, retry_helps=tie.retry_helps)
+        if tie.is_unchecked:
+            work.finish()
+            worker_context.passed = None
+            return
+        gpus, settings = (
+            here.get_assigned_resources()["GPU"],
+            replace(told.plan.settings, library=self._library(told.plan)),
         )
-        worker_context.passed = worker_context.passed and replace(
-            worker_context.passed, task_id=ray.get_runtime_context().get_task_id()
+        plan = replace(told.plan, gpus=gpus, key=uuid.uuid4().hex, mailbox=mailbox, settings=settings)
+        call_id = str(here.get_actor_id() or here.get_task_id())
+        worker.post(plan, Began(plan.key, call_id, self._label, self._is_actor, gpus, to_driver.this_process()))
+        context.last_call = self._label
+        faults = worker.check(plan, is_repeat=tie.keeps_cards)
+        self._check = check = worker_context.verdicts[-1]
+        faults = faults or self._faults_of_torch(plan, check)
+        if faults or not bad_ids.isdisjoint(each.ray_id for each in check.devices):
+            self._settle(faults)
+        if context.failed_cuda_start and plan.mode != "off":
+            self._cuda_failed(context.failed_cuda_start)
+
+    def _library(self, plan: Plan) -> Library:
+        if plan.settings.library == "driver":
+            return "driver"
+        if not driver_api.is_available():
+            return "torch"
+        if not (self._uses_torch or "torch" in sys.modules):
+            return "driver"
+        needs_torch = self._uses_torch and sys.modules.keys().isdisjoint(GPU_LIBRARIES)
+        return "torch" if needs_torch or probe.build().has_gpu_support else "driver"
+
+    def _faults_of_torch(self, plan: Plan, check: Check) -> list[Fault]:
+        """The node's test process has used the driver alone. Only a build that may not suit the GPU is tried here."""
+        if plan.mode != "ahead" or plan.settings.library != "torch" or probe.is_started() or not worker_context.machine:
+            return []
+        build = probe.build()
+        if build.has_gpu_support and all(wheels.has_kernels_for(d.card, build.architectures) for d in check.devices):
+            return []
+        return CudaCheck(worker_context.machine, list(check.devices), plan.settings).in_children()
+
+    # When something is wrong.
+
+    def _cuda_failed(self, text: str) -> None:
+        """This is called from inside torch, so the user's code cannot go on to compute on the CPU."""
+        passed, machine = worker_context.passed, worker_context.machine
+        if self._error:
+            raise self._error
+        if os.getpid() == self._pid and passed and machine and self._check and passed.plan.mode != "off":
+            devices, settings = self._check.devices, replace(passed.plan.settings, library="torch")
+            symptoms = diagnosis.Symptoms(
+                probe.Failure("init", text), probe.build(), machine, devices[0].card, settings
+            )
+            self._settle([fault_at(diagnosis.diagnose(symptoms), machine.host, devices)])
+
+    def _settle(self, faults: Sequence[Fault]) -> None:
+        """Wait for the driver's verdict. This returns only if there is no fault, and the GPUs work."""
+        faults = [replace(each, finding=replace(each.finding, worker=self._label)) for each in faults]
+        verdict = self._ask(faults)
+        if findings := list(
+            {(f.code, f.device): f for f in [*verdict.findings, *(e.finding for e in faults)]}.values()
+        ):
+            error = error_for(findings, verdict.note)
+            work.finish("failed", conclusive=False, tries_card=False)
+            self._leave(error, retry_helps=verdict.retry_helps)
+
+    def _ask(self, faults: Sequence[Fault]) -> Verdict:
+        assert self._check
+        group_id, token = ray.get_runtime_context().get_placement_group_id(), uuid.uuid4().hex
+        verdict: Verdict | None = to_driver.ask(
+            InDoubt(token, self._label, self._check, tuple(faults), group_id, self._has_retry()), token
         )
+        return verdict or Verdict()
 
+    def _has_retry(self) -> bool:
+        return self._may_end_process and (self._retries < 0 or private.earlier_attempts() < self._retries)
 
-class Constructor:
-    """Around an actor's `__init__`."""
+    def _leave(self, error: RayGpuError, *, retry_helps: bool) -> NoReturn:
+        if retry_helps and self._has_retry():
+            with contextlib.suppress(Exception):
+                sys.stdout.flush()
+                sys.stderr.flush()
+            os._exit(1)  # Ray retries a crash, and takes any orderly end as final
+        self._error = error
+        raise error
 
-    def __init__(self, uses_torch: bool, submission: Submission) -> None:
-        self._uses_torch, self._submission = uses_torch, submission
+    # After the user's code.
 
-    def __enter__(self) -> None:
-        call, tries = self._submission.call, _Tries(self._submission.call)
-        if tries.left < 0:
-            raise RuntimeError(f"The actor died, and max_restarts={call.retries} allows no further restart.")
-        if not _may_begin(call, tries, self._uses_torch):
-            os._exit(0)  # Ray takes any orderly end of an actor as final
-        if tries.all and tries.all == tries.moves:
-            type(ray.get_runtime_context()).was_current_actor_reconstructed = False  # type: ignore[assignment,method-assign]
-        self._call = work.call()
-        self._call.__enter__()
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._call.__exit__(kind, error, traceback)
-        if (passed := worker_context.passed) and passed.monitor:
+    def _watch_actor(self) -> None:
+        self._may_end_process = False  # that would lose the actor's state
+        if (passed := worker_context.passed) and passed.monitor and self._check:
             passed.monitor.watch_actor()
-            if worker_context.machine and _has_only_cpu_torch():
+            is_cpu_torch = "torch" in sys.modules and not probe.build().has_gpu_support
+            if worker_context.machine and is_cpu_torch and sys.modules.keys().isdisjoint(GPU_LIBRARIES):
                 finding = diagnosis.cpu_only(probe.build(), worker_context.machine)
-                worker.post(passed.plan, Failed(worker_context.verdicts[-1].attempt, "run", finding.found, finding))
+                worker.post(passed.plan, Failed(self._check.attempt, "run", finding.found, finding))
+
+    def _finish(self, error: BaseException | None) -> None:
+        if (check := self._check) is None or (passed := worker_context.passed) is None:
+            return
+        events: list[WorkerEvent] = []
+        if self._repeats and (mailbox := to_driver.mailbox()):
+            again = replace(check, key=uuid.uuid4().hex, start=self._start, check_s=0)
+            has_used = _allocations(check) > self._allocations
+            mailbox.post_without_waiting(FROM_WORKERS, Repeated(again, self._label, time.time(), has_used, bool(error)))
+        outcome: Outcome = "failed" if isinstance(error, Exception) else "stopped" if error else "finished"
+        work.finish(outcome, conclusive=not error, tell=events.append)
+        for event in events:
+            worker.post(passed.plan, event)
+        worker_context.passed = replace(passed, monitor=None, task_id=ray.get_runtime_context().get_task_id())
+        if wrong := [each for each in events if isinstance(each, Failed) and each.computed_wrongly and not error]:
+            finding = Finding("device-fault", f"{COMPUTES_WRONGLY}: {wrong[0].text}.", REPORT_CARD, phase="end")
+            self._settle([fault_at(finding, check.node, check.devices)])
+        elif passed.monitor and passed.monitor.suspects_card:
+            self._may_end_process = False  # the error is the user's to see
+            self._ask(())
+        elif not error:
+            until = self._repeats.until if self._repeats else self._start + _CHECK_EVERY_S
+            context.short_call = _Checked(self._label, ray.get_gpu_ids(), check, until)
 
 
-def _may_begin(call: Call, tries: _Tries, uses_torch: bool) -> bool:
-    """False if the call has to move. Raises a RayGpuError if it cannot run anywhere."""
-    mailbox, ray_ids = TaskMailbox(to_driver.name("mailbox")), tuple(map(str, ray.get_gpu_ids()))
-    passed = worker_context.passed
-    is_repeat = bool(context.is_in_call and passed and {each.ray_id for each in passed.devices} == set(ray_ids))
-    needs_fresh_process = worker_context.suspects_card or (not is_repeat and _has_other_cards(ray_ids))
-    node_id, worker_id = ray.get_runtime_context().get_node_id(), ray.get_runtime_context().get_worker_id()
-    arrival = Arrived(
-        call, uuid.uuid4().hex, node_id, worker_id, os.getpid(), ray_ids, needs_fresh_process, tries.moves
-    )
-    context.is_in_call = True
-    tries.count_as_a_move()
-    answer = mailbox.ask(arrival.token, arrival) or _unattended(call)
-    if isinstance(answer, Plan):
-        plan = replace(answer, settings=replace(answer.settings, library=_library(answer, uses_torch)))
-        if not (faults := worker.check(plan, is_repeat=is_repeat)):
-            tries.take_back()
-            return True
-        arrival = replace(arrival, token=uuid.uuid4().hex, has_failed=True)
-        answer = mailbox.ask(arrival.token, arrival) or error_for([each.finding for each in faults])
-    if isinstance(answer, RayGpuError):
-        raise answer
-    return False
-
-
-def _unattended(call: Call) -> Plan:
-    """With the driver gone, the check is still made, and a failure is final."""
-    stored = store.get_bytes(to_driver.name("limits"))
-    check = context.job.check if context.job else "worker"
-    plan = Plan(call.request.gpus, "off" if check == "off" else "subprocess" if check == "subprocess" else "worker")
-    return replace(
-        plan,
-        limits=pickle.loads(stored) if stored else tuple(job.of_job().limits),
-        settings=replace(plan.settings, library="driver" if check == "driver" else "torch"),
-    )
-
-
-def _has_other_cards(ray_ids: tuple[str, ...]) -> bool:
-    """Ray reuses a process for tasks on any card, and CUDA keeps to those that it saw first."""
-    if not (tied := libcuda.initialised_uuids()):
-        return False
-    uuids = numbering.uuids_of_ray_ids(numbering.this_node_despite_a_hang(), ask_cuda=False)
-    own = {uuids.get(each) or "" for each in ray_ids}
-    is_reached = own <= set(tied) if private.leaves_mask_alone() else own == set(tied)
-    return all(each.startswith("GPU-") for each in own) and not is_reached
-
-
-def _library(plan: Plan, uses_torch: bool) -> Library:
-    if plan.settings.library == "driver":
-        return "driver"
-    if not driver_api.is_available():
-        return "torch"
-    if not (uses_torch or "torch" in sys.modules):
-        return "driver"
-    return (
-        "torch"
-        if probe.build().has_gpu_support or (uses_torch and sys.modules.keys().isdisjoint(GPU_LIBRARIES))
-        else "driver"
-    )
-
-
-def _has_only_cpu_torch() -> bool:
-    has_no_other = sys.modules.keys().isdisjoint(GPU_LIBRARIES)
-    return "torch" in sys.modules and has_no_other and not probe.build().has_gpu_support
+def _allocations(check: Check) -> int:
+    return probe.allocator(check.devices[0].ordinal, "allocation").get("allocated", 0) if probe.is_started() else 0

@@ -1,6 +1,6 @@
-"""The checked form of a function or actor class: the same to Ray, with the check before the user's code.
+"""The checked form of a function or actor class: the same to Ray, with the check around the user's code.
 
-It takes two arguments before the user's own: its submission, and its ticket.
+It is pickled by value and imports raygpu only when it runs, so that any job can hold a checked actor's handle.
 """
 
 from __future__ import annotations
@@ -10,76 +10,84 @@ import functools
 import inspect
 import uuid
 from collections.abc import Callable, Iterable, Iterator
+from importlib import import_module
 from types import CodeType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import ray
 
+from raygpu._devices.libraries import GPU_LIBRARIES
 from raygpu._ray import hooks, private
 from raygpu._ray.shipping import named_like
-from raygpu._tasks import arrival
-from raygpu._tasks.spreading import IS_CHECKED
-from raygpu._worker.usage import GPU_LIBRARIES
 
-_cache: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
-_HIDDEN = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in ("_raygpu_call", "_raygpu_ticket")]
+_cache: WeakKeyDictionary[Any, dict[tuple[str, int], Any]] = WeakKeyDictionary()
 
 
-def of_task(remote: Any) -> Any:
-    if remote not in _cache:
+def drop_own_frames(error: BaseException) -> None:
+    """Call this before a bare `raise`. Python 3.10 puts the frame of that `raise` back."""
+    while (frames := error.__traceback__) and "raygpu/_tasks/" in frames.tb_frame.f_code.co_filename.replace("\\", "/"):
+        error.__traceback__ = frames.tb_next
+
+
+def _guard_for(label: str, retries: int, functions: Iterable[Any], *, is_actor: bool) -> Callable[[], Any]:
+    uses_torch = _uses_torch(functions)
+    return lambda: import_module("raygpu._tasks.arrival").Guard(label, retries, uses_torch, is_actor)
+
+
+def of_task(remote: Any, label: str, retries: int) -> Any:
+    forms = _cache.setdefault(remote, {})
+    if (label, retries) not in forms:
         hooks.require_attributes(remote, private.TASK_FIELDS)
         function = remote._function
-        guard = functools.partial(arrival.Task, _uses_torch([function]))
+        guard = _guard_for(label, retries, [function], is_actor=False)
 
-        def task(submission: Any, ticket: object, /, *args: Any, **kwargs: Any) -> Any:
-            with guard(submission):
+        def task(*args: Any, **kwargs: Any) -> Any:
+            with guard():
                 return function(*args, **kwargs)
 
-        def generator(submission: Any, ticket: object, /, *args: Any, **kwargs: Any) -> Any:
-            with guard(submission):
-                yield from function(*args, **kwargs)
+        def generator(*args: Any, **kwargs: Any) -> Any:
+            with guard():
+                return (yield from function(*args, **kwargs))
 
-        wrapper: Any = functools.wraps(function)(generator if inspect.isgeneratorfunction(function) else task)
-        wrapper.__signature__ = inspect.Signature([*_HIDDEN, *inspect.signature(function).parameters.values()])
-        setattr(wrapper, IS_CHECKED, True)
-        _cache[remote] = ray.remote(**{**remote._default_options, "max_calls": remote._max_calls or 0})(wrapper)
-        _cache[remote]._uuid = uuid.uuid5(remote._uuid, IS_CHECKED)  # so that Ray exports it once, whoever calls it
-    return _cache[remote]
+        wrapper = functools.wraps(function)(generator if inspect.isgeneratorfunction(function) else task)
+        form = ray.remote(**{**remote._default_options, "max_calls": remote._max_calls or 0})(wrapper)
+        form._uuid = uuid.uuid5(remote._uuid, f"{label} {retries}")  # so that Ray exports it once, whoever calls it
+        forms[label, retries] = form
+    return forms[label, retries]
 
 
-def of_actor(remote: Any) -> Any:
+def of_actor(remote: Any, label: str, restarts: int) -> Any:
     hooks.require_attributes(remote, private.ACTOR_FIELDS)
-    if (key := remote.__ray_metadata__) not in _cache:  # the class itself has the user's __hash__
+    forms = _cache.setdefault(key := remote.__ray_metadata__, {})  # the class itself has the user's __hash__
+    if (label, restarts) not in forms:
         base = vars(key.modified_class).get("__ray_actor_class__", key.modified_class)
         methods = [each for owner in base.__mro__[:-1] for each in vars(owner).values()]
-        guard = functools.partial(arrival.Constructor, _uses_torch(methods))
+        guard, made = _guard_for(label, restarts, methods, is_actor=True), list[None]()
+
+        def guard_once() -> Any:
+            made.append(None)
+            return guard() if len(made) == 1 else contextlib.nullcontext()  # the user's code may call __init__ again
+
+        def construct(self: Any, /, *args: Any, **kwargs: Any) -> None:
+            with guard_once():
+                base.__init__(self, *args, **kwargs)
+
+        async def construct_async(self: Any, /, *args: Any, **kwargs: Any) -> None:
+            with guard_once():
+                await base.__init__(self, *args, **kwargs)
 
         class Checked(base):  # type: ignore[misc,valid-type]
-            _raygpu_is_checked = True
+            __module__ = base.__module__
 
-            def __init__(self, /, *args: Any, **kwargs: Any) -> None:
-                is_submitted = bool(args) and isinstance(
-                    args[0], arrival.Submission
-                )  # the user's code may call it again
-                with guard(args[0]) if is_submitted else contextlib.nullcontext():
-                    super().__init__(*args[2 * is_submitted :], **kwargs)
+        def __init__(self: Any) -> None:
+            """Stands for the constructor of a class that has none."""
 
-        async def construct(self: Any, /, *args: Any, **kwargs: Any) -> None:
-            is_submitted = bool(args) and isinstance(args[0], arrival.Submission)
-            with guard(args[0]) if is_submitted else contextlib.nullcontext():
-                await base.__init__(self, *args[2 * is_submitted :], **kwargs)
-
-        if inspect.iscoroutinefunction(inspect.unwrap(base.__init__)):
-            construct.__name__ = "__init__"
-            Checked.__init__ = construct  # type: ignore[method-assign,assignment]
-        own = inspect.signature(inspect.unwrap(base.__init__)) if inspect.isfunction(base.__init__) else None
-        rest = list(own.parameters.values())[1:] if own else []
-        first = inspect.Parameter("_raygpu_self", inspect.Parameter.POSITIONAL_ONLY)
-        vars(Checked.__init__)["__signature__"] = inspect.Signature([first, *_HIDDEN, *rest])
-        Checked.__module__ = base.__module__
-        _cache[key] = ray.remote(**{"num_gpus": 0, **remote._default_options})(named_like(base, Checked))
-    return _cache[key]
+        own = base.__init__ if inspect.isfunction(base.__init__) else __init__
+        is_async = inspect.iscoroutinefunction(inspect.unwrap(own))
+        Checked.__init__ = functools.wraps(own)(construct_async if is_async else construct)  # type: ignore[method-assign,assignment]
+        forms[label, restarts] = ray.remote(**{"num_gpus": 0, **remote._default_options})(named_like(base, Checked))
+    return forms[label, restarts]
 
 
 def _uses_torch(functions: Iterable[Callable[..., Any]]) -> bool:

@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from raygpu._core.tasks.calls import Call
+from typing import Any
 
 
 @dataclass(frozen=True)
 class GuardedJob:
     id: str
-    check: str
     is_limited: bool
     """Whether the cluster may own cards that the job must not use."""
     variables: dict[str, str] = field(default_factory=dict)
@@ -29,20 +24,22 @@ class TaskContext:
     job: GuardedJob | None = None
     guards_next_job: bool = False
     """Under `raygpu run`."""
-    open_mailbox: Callable[[], Any] | None = None
+    open_mailbox: Callable[[], None] | None = None
     """In the driver, which need not ask for it."""
+    mailbox: Any = None
+    submitted: Any = None
+    """The process's `Submitted`, once it has asked for a GPU."""
     starting: threading.RLock = field(default_factory=threading.RLock)
     told: set[str] = field(default_factory=set)
-    tickets: dict[Any, deque[Any]] = field(default_factory=dict)
-    """By request, the latest that this process has drawn."""
-    steers: tuple[bool, float] = False, 0
-    """Whether the job has come to avoid a card, and until when that answer holds."""
-    actors: dict[str, Call] = field(default_factory=dict)
-    """By id, the guarded actors that this process has made."""
-    is_in_call: bool = False
-    """This process's latest check was for a guarded task or actor."""
-    may_retry: tuple[str | None, Any] = None, ()
-    """A task's id, and the errors for which Ray may run it again."""
+    last_call: str | None = None
+    """The label of the guarded task or actor that this process's latest check was for."""
+    short_call: Any = None
+    """That check, while further calls of the same function may share it."""
+    had_cuda_before_any_task: bool = False
+    failed_cuda_start: str | None = None
+    """torch's error. It is final for the process."""
+    on_failed_cuda_start: Callable[[str], None] | None = None
+    """Set while a guarded task runs, and for the life of a guarded actor."""
 
 
 context = TaskContext()

@@ -1,12 +1,13 @@
-"""The user's own placement groups, where the job has to stay off some cards."""
+"""The user's own placement groups. Where the job must stay off some GPUs, the driver has them steered."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import pickle
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
@@ -14,74 +15,160 @@ from ray.util.placement_group import PlacementGroup, validate_placement_group
 
 from raygpu._core.capacity import Request
 from raygpu._core.events import FROM_WORKERS
-from raygpu._core.tasks.calls import Call, Gone, Queued
-from raygpu._log import say
+from raygpu._core.tasks.messages import Call, Needed, Permit, Wanted
+from raygpu._ray.mailbox import Mailbox, first_done
 from raygpu._ray.shipping import call_on
-from raygpu._ray.task_mailbox import TaskMailbox, opened
-from raygpu._tasks import to_driver
-from raygpu.errors import RayGpuError
+from raygpu._tasks import submitted, to_driver
 
-_NOTICE_S = 10.0
+_waiting: dict[str, WaitingGroup] = {}
+"""By name, this process's groups that have yet to be placed."""
 
 
 def make(rays: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not to_driver.may_need_steering() or (mailbox := to_driver.mailbox()) is None:
-        return rays(*args, **kwargs)
     given = {name: value for name, value in inspect.signature(rays).bind(*args, **kwargs).arguments.items() if value}
     if given.get("topology_strategy"):
         to_driver.unguarded("a placement group", "raygpu cannot steer one that has a topology_strategy")
         return rays(*args, **kwargs)
     validate_placement_group(**{name: value for name, value in given.items() if name != "name"})
-    bundles = [dict(each) for each in given.pop("bundles")]
-    request = Request(bundles, given.pop("strategy", "PACK"), given.pop("bundle_label_selector", ()), given)
-    name = given.get("name") or f"of {len(bundles)} bundle{'s' * (len(bundles) > 1)}"
-    return SteeredGroup(
-        mailbox, Call(uuid.uuid4().hex, "group", name, request, is_detached=given.get("lifetime") == "detached")
-    )
+    if (name := given.get("name")) in _waiting:
+        raise ValueError(f"Failed to create placement group, because the name {name!r} already exists.")
+    if (name and _exists(name)) or (mailbox := to_driver.open_mailbox()) is None:
+        return rays(*args, **kwargs)
+    options = dict(given)
+    bundles = [dict(each) for each in options.pop("bundles")]
+    request = Request(bundles, options.pop("strategy", "PACK"), options.pop("bundle_label_selector", ()), options)
+    label = name or f"of {len(bundles)} bundle{'s' * (len(bundles) > 1)}"
+    call = Call("group", label, request, is_detached=given.get("lifetime") == "detached")
+    wanted = Wanted(uuid.uuid4().hex, call, to_driver.this_process())
+    answer = mailbox.answer_to(wanted.token)
+    if (permit := to_driver.ask(wanted, wanted.busy_token)) is None:
+        return WaitingGroup(mailbox, wanted, answer)
+    if isinstance(permit, Exception):
+        raise permit
+    with _followed(wanted, permit) as groups:
+        groups.append(permit.group or rays(**given | _selectors(request, permit)))
+    return groups[0]
 
 
-def _group_in(answer: bytes | None) -> PlacementGroup:
-    if isinstance(group := opened(answer), PlacementGroup):
+def _exists(name: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return bool(ray.util.get_placement_group(name))
+    return False
+
+
+def _selectors(request: Request, permit: Permit) -> dict[str, Any]:
+    """A bundle with no GPU may be on any node."""
+    pairs = enumerate(zip(request.bundles, permit.selectors, strict=False))
+    selectors = [dict(narrow if bundle.get("GPU") else request.selector(index)) for index, (bundle, narrow) in pairs]
+    return {"bundle_label_selector": selectors} if selectors else {}
+
+
+@contextlib.contextmanager
+def _followed(wanted: Wanted, permit: Permit) -> Iterator[list[PlacementGroup]]:
+    """The driver hears when the group that is put in the list has been removed."""
+    batch, groups = submitted.of_this_process().add(wanted, permit), list[PlacementGroup]()
+    try:
+        yield groups
+        batch.open[groups[0]] = None
+    finally:
+        submitted.of_this_process().release(batch)
+
+
+def _group_in(answer: bytes) -> PlacementGroup:
+    permit = pickle.loads(answer)
+    if isinstance(permit, Permit):
+        group: PlacementGroup = permit.group
         return group
-    raise group or ValueError("The placement group has been removed.")
+    raise permit or ValueError("The placement group has been removed.")
 
 
-class SteeredGroup(PlacementGroup):
-    """Ray fixes a group's cards as it makes the group. So this stands in, and whatever needs its id waits for that."""
+class WaitingGroup(PlacementGroup):
+    """Stands in for a group while its allowed GPUs are busy. In Ray's own queue it would take any GPU."""
 
-    def __init__(self, mailbox: TaskMailbox, call: Call) -> None:
-        self._mailbox, self._key = mailbox, call.key
-        if call.is_detached:
-            to_driver.tell(to_driver.DETACHED)
-        self._answer = mailbox.actor.ask.remote(call.key, pickle.dumps(Queued(call)))
-        self._placed: PlacementGroup | None = None
-        self.bundle_cache = [{name: float(amount) for name, amount in each.items()} for each in call.request.bundles]
+    def __init__(self, mailbox: Mailbox, wanted: Wanted, answer: Any) -> None:
+        self._mailbox, self._wanted, self._answer = mailbox, wanted, answer
+        self.bundle_cache = [{name: float(n) for name, n in each.items()} for each in wanted.call.request.bundles]
+        self.name = str(wanted.call.request.options.get("name", ""))
+        if self.name:
+            _waiting[self.name] = self
+        self._future = answer.future()
+        self._future.add_done_callback(self._answered)
+
+    def _answered(self, _: object) -> None:
+        _waiting.pop(self.name, None)
+        if group := self.placed:
+            with _followed(self._wanted, Permit(group=group)) as groups:
+                groups.append(group)
+
+    @property
+    def placed(self) -> PlacementGroup | None:
+        with contextlib.suppress(Exception):
+            return _group_in(self._future.result(0))
+        return None
 
     @property
     def id(self) -> Any:  # type: ignore[override]
-        if self._placed is None and not ray.wait([self._answer], timeout=_NOTICE_S)[0]:
-            say(
-                "this process waits for a placement group to get allowed cards, before it can use the group. If it "
-                "is itself to free those cards, use each group only once its ready() has resolved."
-            )
-        self._placed = self._placed or _group_in(ray.get(self._answer))
-        return self._placed.id
+        if not self._future.done():
+            self._mailbox.post(FROM_WORKERS, Needed(self._wanted.token))
+        return (self.placed or _group_in(first_done([self._answer]))).id
 
     def ready(self) -> Any:
-        if self._placed:
-            return self._placed.ready()
+        if group := self.placed:
+            return group.ready()
         return call_on(ray.get_runtime_context().get_node_id(), _group_in, self._answer)
 
     def wait(self, timeout_seconds: float = 30) -> bool:
         return bool(ray.wait([self._answer], timeout=timeout_seconds)[0]) and super().wait(timeout_seconds)
 
-    def withdraw(self) -> bool:
-        """Returns whether Ray has a group to remove."""
-        if self._placed is None:
-            self._mailbox.post(FROM_WORKERS, Gone(self._key))
-            with contextlib.suppress(ValueError, RayGpuError):
-                return bool(self.id)
-        return self._placed is not None
+    def withdraw(self) -> None:
+        if not self._future.done():
+            submitted.give_back(self._wanted.token)
+            self._future.exception()
+        _waiting.pop(self.name, None)
+
+    def as_in_table(self) -> dict[str, Any]:
+        return {
+            "placement_group_id": self._wanted.token,
+            "name": self.name,
+            "bundles": dict(enumerate(self.bundle_specs)),
+            "bundles_to_node_id": dict.fromkeys(range(self.bundle_count), ""),
+            "strategy": self._wanted.call.request.strategy,
+            "state": "REMOVED" if self._future.done() else "PENDING",
+            "stats": {"scheduling_state": "REMOVED" if self._future.done() else "NO_RESOURCES"},
+        }
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or (self.placed is not None and self.placed == getattr(other, "placed", other))
+
+    def __hash__(self) -> int:
+        return hash(self._wanted.token)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PlacementGroup, (self.id, self.bundle_cache)
+
+
+def aware_of_waiting_groups() -> list[tuple[Any, Any]]:
+    """Ray's other functions for groups, each with a replacement that also takes a `WaitingGroup`."""
+    remove, table, get = ray.util.remove_placement_group, ray.util.placement_group_table, ray.util.get_placement_group
+
+    def remove_placement_group(placement_group: Any) -> None:
+        if isinstance(placement_group, WaitingGroup):
+            placement_group.withdraw()
+            if not placement_group.placed:
+                return
+        remove(placement_group)
+
+    def placement_group_table(placement_group: Any = None) -> Any:
+        if isinstance(placement_group, WaitingGroup) and not placement_group.placed:
+            return placement_group.as_in_table()
+        return table(placement_group)
+
+    def get_placement_group(placement_group_name: str) -> Any:
+        return _waiting.get(placement_group_name) or get(placement_group_name)
+
+    pairs: list[tuple[Any, Any]] = [
+        (remove, remove_placement_group),
+        (table, placement_group_table),
+        (get, get_placement_group),
+    ]
+    return [(original, functools.wraps(original)(patched)) for original, patched in pairs]

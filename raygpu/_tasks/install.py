@@ -6,16 +6,18 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import ray
+import wrapt
 
+from raygpu._devices import libcuda
 from raygpu._ray import hooks, private
-from raygpu._tasks import spreading, to_driver
+from raygpu._tasks import groups, spreading, submit, to_driver, unreserved
+from raygpu._tasks.checked import drop_own_frames
 from raygpu._tasks.context import GuardedJob, context
+from raygpu._worker import torch_private
 
-STANDS_FOR_NO_RETRIES = 2_000_000_011
 _ON_THE_WAY = ("ray.actor", "ray.remote_function", "ray.util.tracing", "ray._private.auto_init_hook", __name__)
 A_TRAIN_RUN = "a Ray Train run"
 _LIBRARIES = {
@@ -33,8 +35,9 @@ def install(job: GuardedJob) -> None:
 
 
 def in_worker(*fields: Any) -> None:
-    from raygpu._tasks import unreserved
-
+    if context.job is None:
+        context.had_cuda_before_any_task = libcuda.is_loaded() and bool(libcuda.initialised_uuids())
+        wrapt.register_post_import_hook(lambda torch: torch_private.watch_cuda_start(torch, _cuda_failed), "torch")
     install(job := GuardedJob(*fields))
     os.environ.update(job.variables)
     if job.is_limited:
@@ -42,26 +45,10 @@ def in_worker(*fields: Any) -> None:
     unreserved.watch()
 
 
-@functools.cache
-def mend_handles() -> None:
-    """Ray fails the calls of a restarting actor at once, unless the actor has a max_task_retries.
-
-    So a checked actor that has none is given `STANDS_FOR_NO_RETRIES`, and each of its handles takes that for 0 again.
-    """
-    rays = ray.actor.ActorHandle.__init__
-
-    @functools.wraps(rays)
-    def __init__(self: Any, language: Any, actor_id: Any, max_task_retries: Any, *args: Any, **kwargs: Any) -> None:
-        rays(
-            self,
-            language,
-            actor_id,
-            0 if max_task_retries == STANDS_FOR_NO_RETRIES else max_task_retries,
-            *args,
-            **kwargs,
-        )
-
-    ray.actor.ActorHandle.__init__ = __init__  # type: ignore[method-assign]
+def _cuda_failed(text: str) -> None:
+    context.failed_cuda_start = text
+    if context.on_failed_cuda_start:
+        context.on_failed_cuda_start(text)
 
 
 def replace_everywhere(original: Any, patched: Any) -> None:
@@ -74,36 +61,39 @@ def replace_everywhere(original: Any, patched: Any) -> None:
 
 @functools.cache
 def patch() -> None:
-    for hook, kind in (private.SUBMIT_TASK, "task"), (private.SUBMIT_ACTOR, "actor"):
+    for hook, kind in (private.SUBMIT_TASK, submit.task), (private.SUBMIT_ACTOR, submit.actor):
         hooks.put(hook, _submitting(hooks.find(hook), kind))
     for hook in private.EXPORTS:
         hooks.put(hook, spreading.exporting(hooks.find(hook)))
-    mend_handles()
-    make, remove = ray.util.placement_group, ray.util.remove_placement_group
+    make = ray.util.placement_group
 
     @functools.wraps(make)
     def placement_group(bundles: Any, *args: Any, **kwargs: Any) -> Any:
         has_gpu = isinstance(bundles, list) and any(isinstance(each, dict) and each.get("GPU") for each in bundles)
-        if has_gpu and _is_for_the_guard():
-            return import_module("raygpu._tasks.groups").make(make, bundles, *args, **kwargs)
-        return make(bundles, *args, **kwargs)
-
-    @functools.wraps(remove)
-    def remove_placement_group(placement_group: Any) -> None:
-        if getattr(placement_group, "withdraw", lambda: True)():
-            remove(placement_group)
+        try:
+            if has_gpu and _is_for_the_guard():
+                return groups.make(make, bundles, *args, **kwargs)
+            return make(bundles, *args, **kwargs)
+        except Exception as error:
+            drop_own_frames(error)
+            raise
 
     replace_everywhere(make, placement_group)
-    replace_everywhere(remove, remove_placement_group)
+    for original, patched in groups.aware_of_waiting_groups():
+        replace_everywhere(original, patched)
 
 
-def _submitting(submit: Callable[..., Any], kind: str) -> Callable[..., Any]:
-    @functools.wraps(submit)
+def _submitting(rays: Callable[..., Any], guarded: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(rays)
     def _remote(self: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
-        if options.get("num_gpus") and _is_for_the_guard():
-            guarded = getattr(import_module("raygpu._tasks.submit"), kind)
-            return guarded(submit, self, tuple(args or ()), dict(kwargs or {}), options)
-        return submit(self, args=args, kwargs=kwargs, **options)
+        try:
+            # With get_if_exists, Ray comes here again if it has to make the actor.
+            if options.get("num_gpus") and not options.get("get_if_exists") and _is_for_the_guard():
+                return guarded(functools.partial(rays, args=args, kwargs=kwargs), self, options)
+            return rays(self, args=args, kwargs=kwargs, **options)
+        except Exception as error:
+            drop_own_frames(error)
+            raise
 
     return _remote
 
@@ -132,7 +122,7 @@ def _is_for_the_guard() -> bool:
 def _is_in_a_run(library: str) -> bool:
     worker = getattr(sys.modules.get("raygpu._worker.context"), "context", None)
     driver = getattr(sys.modules.get("raygpu._driver.context"), "driver", None)
-    if worker and (worker.session or (worker.passed and not context.is_in_call)):
+    if worker and (worker.session or (worker.passed and not context.last_call)):
         return True
     # RLlib starts its learners through Train's executor.
     return bool(driver and driver.is_in_a_run(counts_algorithms=library in ("ray.rllib", "ray.train")))

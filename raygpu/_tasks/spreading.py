@@ -14,27 +14,23 @@ from typing import Any
 
 from raygpu._tasks.context import GuardedJob, context
 
-IS_CHECKED = "_raygpu_is_checked"
-# Whoever holds an actor's handle loads its class, in another job too. There only a checked one needs raygpu.
+# Whoever holds an actor's handle loads its class, in another job too.
 _SET_UP = """
 import ray
 here = ray.get_runtime_context()
-is_ours = here.worker.mode == ray.WORKER_MODE and here.get_job_id() == job[0]
-try:
-    if is_ours or is_checked:
+if here.worker.mode == ray.WORKER_MODE and here.get_job_id() == job[0]:
+    try:
         exec(job[-1], {})
         from raygpu._tasks import install
-        install.mend_handles()
-    if is_ours:
         install.in_worker(*job)
-except Exception as error:
-    print(f"raygpu: work that this worker starts is not guarded, after {error!r}.")
+    except Exception as error:
+        print(f"raygpu: work that this worker starts is not guarded, after {error!r}.")
 """
 
 
 class _SetUp:
-    def __init__(self, job: GuardedJob, is_checked: bool) -> None:
-        self._names = {"job": astuple(job), "is_checked": is_checked}
+    def __init__(self, job: GuardedJob) -> None:
+        self._names = {"job": astuple(job)}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return exec, (_SET_UP, self._names)
@@ -42,7 +38,7 @@ class _SetUp:
 
 class _Export:
     def __init__(self, job: GuardedJob, content: Any) -> None:
-        self._parts = _SetUp(job, hasattr(content, IS_CHECKED)), content
+        self._parts = _SetUp(job), content
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, (self._parts, 1)  # pickle rebuilds the pair from left to right

@@ -1,70 +1,82 @@
-"""`.remote()` for a task or actor that asks for a GPU: its checked form goes, with a ticket and spare retries."""
+"""`.remote()` for a task or actor that asks for a GPU: its checked form goes to Ray, to where its permit says."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import logging
 import os
-import pickle
-import uuid
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+import threading
+import time
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from raygpu._core.capacity import Request, with_accelerator
-from raygpu._core.tasks.calls import MOST_MOVES, Call, Queued
+from raygpu._core.capacity import NODE_ID, Request, with_accelerator
+from raygpu._core.tasks.messages import Call, Permit
 from raygpu._devices.mask import MASK
-from raygpu._ray.mailbox import NODE_ID
-from raygpu._ray.quiet import without_restart_alarm
-from raygpu._tasks import arrival, checked, own_actors, to_driver
-from raygpu._tasks.context import context
-from raygpu._tasks.install import STANDS_FOR_NO_RETRIES
+from raygpu._ray import private
+from raygpu._ray.mailbox import first_done
+from raygpu._ray.shipping import start_helper
+from raygpu._tasks import checked, submitted, to_driver
 
 Submit = Callable[..., Any]
-_WINDOW = 256
 _RAYS_RETRIES = 3
+_KEEPER_POLL_S = 1.0
 
 
-def task(submit: Submit, remote: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any]) -> Any:
-    name = remote._function.__name__
-    if remote._function.__module__.startswith("ray.data."):  # there the function is Ray's, and the name the stage's
-        name = options.get("name") or name
+def task(submit: Submit, remote: Any, options: dict[str, Any]) -> Any:
+    name = remote._function.__name__ if not remote._is_cross_language else "in another language"
+    if not remote._is_cross_language and remote._function.__module__.startswith("ray.data."):
+        name = options.get("name") or name  # the function is Ray's, and this names the stage
     if _is_unguardable(f"task {name}", remote._is_cross_language, options):
-        return submit(remote, args=args, kwargs=kwargs, **options)
+        return submit(remote, **options)
     retries = options.get("max_retries")
     retries = int(os.environ.get("RAY_TASK_MAX_RETRIES", _RAYS_RETRIES)) if retries is None else retries
-    changes: dict[str, Any] = {"max_retries": _with_moves(retries)}
-    if errors := options.get("retry_exceptions"):
-        changes["retry_exceptions"] = [arrival.Retryable]
-    submission = arrival.Submission(
-        _call("task", name, retries, options), Exception if errors is True else tuple(errors or ())
-    )
-    return _send(functools.partial(submit, checked.of_task(remote), **options | changes), submission, args, kwargs)
+    call, has_no_result = _call("task", name, options), options.get("num_returns") == 0
+    with submitted.of_this_process().batch_for(call) as batch:
+        options = _placed(options, batch.permit) | ({"num_returns": 1} if has_no_result else {})
+        result = submit(checked.of_task(remote, call.label, retries), **options)
+        first = result[0] if isinstance(result, list) else result
+        batch.open[first.completed() if isinstance(first, ray.ObjectRefGenerator) else first] = None
+    return None if has_no_result else result
 
 
-def actor(submit: Submit, remote: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any]) -> Any:
-    name = remote.__ray_metadata__.class_name
-    if _is_unguardable(f"actor {name}", remote.__ray_metadata__.is_cross_language, options):
-        return submit(remote, args=args, kwargs=kwargs, **options)
-    if options.get("get_if_exists"):
-        with contextlib.suppress(ray.exceptions.ActorAlreadyExistsError):
-            return actor(submit, remote, args, kwargs, options | {"get_if_exists": False})
-        return ray.get_actor(options["name"], options.get("namespace"))
-    restarts = options.get("max_restarts") or 0
-    changes = {
-        "max_restarts": _with_moves(restarts),
-        "max_task_retries": options.get("max_task_retries") or STANDS_FOR_NO_RETRIES,
-    }
-    send = functools.partial(submit, checked.of_actor(remote), **options | changes)
-    with without_restart_alarm(), _without_rays_advice(restarts):
-        handle = _send(send, arrival.Submission(call := _call("actor", name, restarts, options)), args, kwargs)
-    own_actors.add(call, handle._actor_id.hex())
+def actor(submit: Submit, remote: Any, options: dict[str, Any]) -> Any:
+    metadata = remote.__ray_metadata__
+    if _is_unguardable(f"actor {metadata.class_name}", metadata.is_cross_language, options):
+        return submit(remote, **options)
+    call = _call("actor", metadata.class_name, options, metadata.modified_class.__module__.startswith("ray.data."))
+    form = checked.of_actor(remote, call.label, options.get("max_restarts") or 0)
+    with submitted.of_this_process().batch_for(call) as batch:
+        own_group = batch.permit.group if call.is_detached else None
+        try:
+            handle = submit(form, **_placed(options, batch.permit))
+        except BaseException:
+            if own_group:
+                ray.util.remove_placement_group(own_group)
+            raise
+        batch.open[actor_id := handle._actor_id.hex()] = None
+    if own_group:
+        place = PlacementGroupSchedulingStrategy(own_group, 0)
+        make = functools.partial(_Keeper, actor_id, own_group)
+        keeper = start_helper(make, lifetime="detached", num_cpus=0, max_restarts=-1, scheduling_strategy=place)
+        first_done([keeper.__ray_ready__.remote()])  # the job may end at any moment from here on
     return handle
+
+
+class _Keeper:
+    """Removes a detached actor's reservation once the actor has died. It is inside that group, and so ends with it."""
+
+    def __init__(self, actor_id: str, group: PlacementGroup) -> None:
+        threading.Thread(target=self._watch, args=[actor_id, group], name="raygpu-keeper", daemon=True).start()
+
+    def _watch(self, actor_id: str, group: PlacementGroup) -> None:
+        while not private.is_dead(actor_id):
+            time.sleep(_KEEPER_POLL_S)
+        time.sleep(_KEEPER_POLL_S)  # for its exit handlers
+        ray.util.remove_placement_group(group)
 
 
 def _is_unguardable(label: str, is_cross_language: bool, options: Mapping[str, Any]) -> bool:
@@ -78,15 +90,11 @@ def _is_unguardable(label: str, is_cross_language: bool, options: Mapping[str, A
     return reason is not None
 
 
-def _with_moves(count: int) -> int:
-    return count if count < 0 else min(count + MOST_MOVES, 2**31 - 1)
-
-
-def _call(kind: Literal["task", "actor"], name: str, retries: int, options: Mapping[str, Any]) -> Call:
-    cpus = 1 if options.get("num_cpus") is None else options["num_cpus"]
+def _call(kind: Literal["task", "actor"], name: str, options: Mapping[str, Any], is_of_pool: bool = False) -> Call:
     amounts = {
         "GPU": options["num_gpus"],
-        "CPU": cpus,
+        "CPU": 1 if options.get("num_cpus") is None else options["num_cpus"],
+        "memory": int(options.get("memory") or 0),
         **(options.get("resources") or {}),
     }
     bundle = {name: amount for name, amount in amounts.items() if amount}
@@ -96,9 +104,7 @@ def _call(kind: Literal["task", "actor"], name: str, retries: int, options: Mapp
     if options.get("accelerator_type"):
         bundle = with_accelerator(bundle, options["accelerator_type"])
     request = Request([bundle], selectors=[selector] if selector and not options.get("fallback_strategy") else ())
-    return Call(
-        uuid.uuid4().hex, kind, name, request, retries, _is_in_group(options), options.get("lifetime") == "detached"
-    )
+    return Call(kind, name, request, _is_in_group(options), options.get("lifetime") == "detached", is_of_pool)
 
 
 def _is_in_group(options: Mapping[str, Any]) -> bool:
@@ -114,51 +120,21 @@ def _is_in_group(options: Mapping[str, Any]) -> bool:
     return isinstance(group, PlacementGroup) and not group.is_empty
 
 
-def _send(send: Submit, submission: arrival.Submission, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    call, mailbox = submission.call, to_driver.mailbox()
-    if mailbox is None:
-        return send(args=(submission, None, *args), kwargs=kwargs)
-    if call.is_detached:
-        to_driver.tell(to_driver.DETACHED)
-    ticket, earlier = None, _earlier_ticket(call)
-    if not call.is_in_group and to_driver.may_need_steering():
-        ticket = mailbox.actor.ask.remote(call.key, None, *earlier)
-    try:
-        result = send(args=(submission, ticket, *args), kwargs=kwargs)
-    except BaseException:
-        if ticket:
-            mailbox.answer(call.key)
-        raise
-    if ticket:
-        context.tickets.setdefault(call.request, deque(maxlen=_WINDOW)).append(ticket)
-    arguments = [each for each in (*args, *kwargs.values()) if isinstance(each, ray.ObjectRef)]
-    queued = None if call.is_in_group else pickle.dumps(Queued(call, has_ticket=bool(ticket)))
-    mailbox.actor.follow.remote(call.key, queued, arguments, _end_of(result), bool(ticket), *earlier)
-    return result
-
-
-def _earlier_ticket(call: Call) -> list[Any]:
-    """The mailbox hears only of the first calls that wait. Ray keeps each later one until one is answered."""
-    tickets = context.tickets.get(call.request, deque())
-    return list(ray.wait([tickets[0]], timeout=0)[1]) if len(tickets) == _WINDOW and not call.is_in_group else []
-
-
-def _end_of(result: Any) -> list[Any]:
-    """What shows that a call is over: an object, or an actor's id."""
-    if isinstance(result, ray.actor.ActorHandle):
-        return [result._actor_id.hex()]
-    if isinstance(result, ray.ObjectRefGenerator):
-        return [result.completed()]
-    return result[:1] if isinstance(result, list) else [result] * (result is not None)
-
-
-@contextlib.contextmanager
-def _without_rays_advice(restarts: int) -> Iterator[None]:
-    def is_due(record: logging.LogRecord) -> bool:
-        return bool(restarts) or "restartable detached actor" not in str(record.msg)
-
-    (logger := logging.getLogger("ray.actor")).addFilter(is_due)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_due)
+def _placed(options: dict[str, Any], permit: Permit) -> dict[str, Any]:
+    if permit.group:  # the group is on nodes that match the call's own selector and strategy
+        return options | {
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(permit.group, permit.bundle_index, False),
+            "placement_group": "default",
+            "num_cpus": permit.amounts["CPU"],
+            "memory": int(permit.amounts["memory"]) or None,
+            "label_selector": None,
+            "fallback_strategy": None,
+        }
+    if not permit.selectors:
+        return options
+    selector, fallbacks = permit.selectors[0], options.get("fallback_strategy")
+    return options | {
+        "label_selector": {**(options.get("label_selector") or {}), **selector},
+        "fallback_strategy": fallbacks
+        and [{**each, "label_selector": {**each.get("label_selector", {}), **selector}} for each in fallbacks],
+    }

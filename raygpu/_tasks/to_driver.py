@@ -2,32 +2,41 @@
 
 from __future__ import annotations
 
+import os
+import pickle
 import time
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ray
 
+from raygpu._core.events import FROM_WORKERS
+from raygpu._core.tasks.messages import Process
 from raygpu._ray import store
+from raygpu._ray.mailbox import Mailbox, first_done
 from raygpu._tasks.context import context
 from raygpu.errors import Finding
 
-if TYPE_CHECKING:
-    from raygpu._ray.task_mailbox import TaskMailbox
+MESSAGES, INSTRUCTIONS, CLOSED = "messages/", "instructions", "closed"
+"""Keys in Ray's store."""
+WANTS_MAILBOX, STARTED_CUDA = "wants-mailbox", "started-cuda"
+_OPEN_S, _REPLACE_S = 30.0, 3.0
+_LOADED_AT = time.time()
 
-WANTS_MAILBOX, STARTED_CUDA, DETACHED = "wants-mailbox", "started-cuda", "detached"
-_MAILBOX_WAIT_S, _STEERS_S = 30.0, 0.5
+
+def mailbox_name() -> str:
+    return f"mailbox/{ray.get_runtime_context().get_job_id()}"
 
 
-def name(what: str) -> str:
-    return f"{what}/{ray.get_runtime_context().get_job_id()}/"
+def this_process() -> Process:
+    return Process(ray.get_runtime_context().get_node_id(), os.getpid(), _LOADED_AT)
 
 
 def tell(topic: str, content: Any = True) -> None:
     """The driver heeds each topic once."""
     if topic not in context.told:
         context.told.add(topic)
-        store.put(name("messages") + topic, content)
+        store.put(MESSAGES + topic, content)
 
 
 def warn(finding: Finding) -> None:
@@ -38,25 +47,37 @@ def unguarded(what: str, why: str) -> None:
     tell(what, f"{what} is not guarded, as {why}. Its GPUs are neither checked nor kept to device_ids.")
 
 
-def may_need_steering() -> bool:
-    if context.job and not context.job.is_limited and not context.steers[0] and time.monotonic() > context.steers[1]:
-        context.steers = bool(store.get(name("steers"))), time.monotonic() + _STEERS_S
-    return bool(context.job and context.job.is_limited) or context.steers[0]
-
-
-def mailbox() -> TaskMailbox | None:
+def mailbox(wait_s: float = 0) -> Mailbox | None:
     """None once the driver has gone, as a detached actor may find."""
-    from raygpu._ray.task_mailbox import TaskMailbox
-
-    if context.open_mailbox:
-        opened: TaskMailbox = context.open_mailbox()
-        return opened
-    deadline = time.monotonic() + _MAILBOX_WAIT_S * (WANTS_MAILBOX not in context.told)
-    while True:
+    deadline = time.monotonic() + wait_s
+    while context.mailbox is None:
         try:
-            return TaskMailbox(name("mailbox"), TaskMailbox(name("mailbox")).actor)
+            context.mailbox = Mailbox(mailbox_name(), is_creator=False)
         except ValueError:
-            tell(WANTS_MAILBOX)
-        if time.monotonic() > deadline or store.get(name("closed")):
-            return None
-        time.sleep(0.05)
+            if time.monotonic() >= deadline or store.get(CLOSED):
+                break
+            time.sleep(0.05)
+    found: Mailbox | None = context.mailbox
+    return found
+
+
+def open_mailbox() -> Mailbox | None:
+    """The driver starts the mailbox when the job first asks for a GPU."""
+    if context.open_mailbox:
+        context.open_mailbox()
+    if (found := mailbox()) or WANTS_MAILBOX in context.told:
+        return found
+    tell(WANTS_MAILBOX)
+    return mailbox(_OPEN_S)
+
+
+def ask(event: object, token: str) -> Any:
+    """Post, and wait for the answer under a token. None if the driver has gone."""
+    while found := mailbox():
+        found.post_without_waiting(FROM_WORKERS, event)
+        try:
+            return pickle.loads(first_done([found.answer_to(token)]))
+        except ray.exceptions.RayError:
+            context.mailbox = None
+            mailbox(_REPLACE_S)
+    return None

@@ -13,9 +13,9 @@ from typing import Any
 import ray
 import wrapt
 
-from raygpu._devices import libcuda
+from raygpu._devices import environment, libcuda
 from raygpu._devices.mask import MASK
-from raygpu._ray import private, store
+from raygpu._ray import job, private, store
 from raygpu._tasks import to_driver
 from raygpu._worker import torch_private
 
@@ -25,13 +25,11 @@ _FIX = "ask for it with num_gpus=1, or a share such as 0.25, in @ray.remote, .op
 
 def confine() -> None:
     """Narrow the mask to the allow-list. A GPU task has its own, and Ray puts the wide one back afterwards."""
-    from raygpu._devices import environment
-
     if ray.get_gpu_ids() or os.environ.get(MASK) == "":
         return
     if private.leaves_mask_alone():  # a narrower mask would change what the code's own numbers mean
         return to_driver.unguarded("work that reserves no GPU", f"{private.NO_MASK} is set")
-    key = to_driver.name("mask") + ray.get_runtime_context().get_node_id()
+    key = f"mask/{ray.get_runtime_context().get_node_id()}"
     if (allowed := store.first(key)) is None and (allowed := store.first(key, _allowed_ids())) is None:
         return
 
@@ -54,7 +52,6 @@ def watch() -> None:
 
 def _allowed_ids() -> list[str] | None:
     """Ray's ids on this node. None if the job names no cards, or NVML shows none."""
-    from raygpu._ray import job
     from raygpu._worker import unreserved
 
     chosen = job.of_job()

@@ -15,7 +15,7 @@ from typing import Any
 
 import ray
 
-from raygpu._core.events import FROM_WORKERS, Check, Device, Fault, VariableSet, WorkerEvent
+from raygpu._core.events import FROM_WORKERS, Check, Device, Fault, VariableSet
 from raygpu._core.plan import Plan
 from raygpu._devices import nvml
 from raygpu._devices.environment import set_variables
@@ -69,21 +69,18 @@ def check(plan: Plan, progress: Callable[[], int] = lambda: 0, *, is_repeat: boo
     """Carry out a plan, and post the verdict. `progress` counts the worker's reports so far.
 
     A reused trial actor posts less, since each post costs milliseconds: its caller returns the verdict to Tune.
-    `is_repeat` is for a new plan on the cards of this process's last check.
+    `is_repeat` is for a new plan on the cards of this process's last check, whichever Ray has assigned since.
     """
     work.finish()
-    earlier = (
-        context.passed.devices
-        if context.passed and (is_repeat or context.passed.plan is plan) and plan.mode == "worker"
-        else ()
-    )
+    is_same_plan = context.passed and context.passed.plan is plan and plan.mode == "worker"
+    earlier = context.passed.devices if context.passed and (is_repeat or is_same_plan) else ()
     context.passed, context.verdicts = None, []
     if context.variables:
         context.variables.restore()
     was_started = probe.is_started()
     own_ids: list[str] | None = []
     if plan.gpus:
-        with _Check(plan, earlier) as checking:
+        with _Check(plan, earlier, keeps_cards=is_repeat) as checking:
             verdict = checking.run()
         context.verdicts.append(verdict)
         own_ids = [each.ray_id for each in verdict.devices]
@@ -119,7 +116,7 @@ def give_up(plan: Plan, error: RayGpuError) -> None:
     post(plan, verdict)
 
 
-def post(plan: Plan, event: WorkerEvent) -> None:
+def post(plan: Plan, event: object) -> None:
     if plan.mailbox is not None:
         plan.mailbox.post(FROM_WORKERS, event)
 
@@ -133,11 +130,11 @@ def opening(plan: Plan) -> Check:
 
 
 class _Check:
-    def __init__(self, plan: Plan, earlier: tuple[Device, ...]) -> None:
+    def __init__(self, plan: Plan, earlier: tuple[Device, ...], *, keeps_cards: bool) -> None:
         """`earlier` has the cards of this process's last check. With those known, only a slow check is told."""
         self._plan, self._is_repeat = plan, bool(earlier) and not plan.isolate
         self._status = replace(opening(plan), devices=earlier)
-        self._told_at = -math.inf
+        self._keeps_cards, self._told_at = keeps_cards, -math.inf
         self._if_slow = threading.Timer(_SLOW_S, post, [plan, self._status])
 
     def __enter__(self) -> _Check:
@@ -157,6 +154,8 @@ class _Check:
                 context.machine = numbering.this_node_despite_a_hang(plan.settings.timeout_s / 2)
         machine = context.machine
         devices, faults = assignment.assigned_devices(machine, plan)
+        if self._keeps_cards:
+            devices = list(self._status.devices)
         visible = assignment.visible_entries()
         sees_others = visible is None or len(visible) > len(devices)
         self._status = replace(
@@ -170,9 +169,11 @@ class _Check:
         # A packed process has been told of other caps since its plan was made.
         settings = replace(plan.settings, cap=None) if plan.is_packed and self._is_repeat else plan.settings
         cuda_check = CudaCheck(machine, devices, settings, assignment.allow_list(plan.limits))
-        if plan.mode == "off" or not probe.is_started():
+        if plan.mode == "ahead" and self._is_repeat:
+            return self._done([])
+        if plan.mode in ("ahead", "off") or not probe.is_started():
             too_full = cuda_check.await_memory(lambda note: self._tell("waiting", note=note))
-            if plan.mode == "off":  # with no CUDA call to decide, NVML has to
+            if plan.mode in ("ahead", "off"):  # with no CUDA call to decide, NVML has to
                 return self._done(too_full)
         if plan.mode == "subprocess" or plan.isolate:
             faults = cuda_check.in_children()

@@ -10,9 +10,10 @@ import psutil
 
 from raygpu._core.events import Check, Fault, fault_at
 from raygpu._core.plan import CheckSettings
+from raygpu._core.tasks.messages import Process
 from raygpu._devices import nvml
 from raygpu._devices.sizes import CONTEXT_ALLOWANCE
-from raygpu._worker import diagnosis, numbering, probe, stack
+from raygpu._worker import diagnosis, driver_api, numbering, probe, stack
 from raygpu._worker.cuda_check import CudaCheck
 
 TRIES = 3
@@ -32,6 +33,8 @@ def try_cards(workers: Sequence[Check], settings: CheckSettings, spare_full_card
     full = [each for each in devices if spare_full_cards and each.card.free is not None and each.card.free < _ROOM]
     faults = [fault_at(diagnosis.low_memory(each.card, None, settings), machine.host, [each]) for each in full]
     devices = [each for each in devices if each not in full]
+    if not driver_api.is_available():  # as with ROCm
+        settings = replace(settings, library="torch")
     probe.build(settings.library)  # with torch loaded, each child is a fork, and starts at once
     for left in reversed(range(TRIES)):
         entries = [each.card.uuid if each.card.uuid and not each.card.mig else each.ray_id for each in devices]
@@ -54,7 +57,11 @@ def end(workers: Sequence[Check]) -> None:
     psutil.wait_procs(processes, _EXIT_S)
 
 
-def _processes(workers: Sequence[Check]) -> Iterator[psutil.Process]:
+def ended(processes: Sequence[Process]) -> list[Process]:
+    return [each for each in processes if not any(_processes([each]))]
+
+
+def _processes(workers: Sequence[Check | Process]) -> Iterator[psutil.Process]:
     """Those that are still there. A process that began after the check only has the same pid."""
     for each in workers:
         with contextlib.suppress(psutil.Error):

@@ -44,12 +44,11 @@ def as_the_job_knows(machine: Machine) -> Machine:
 
 
 def _numbers_key() -> str:
-    context = ray.get_runtime_context()
-    return f"numbers/{context.get_job_id()}/{context.get_node_id()}"
+    return f"numbers/{ray.get_runtime_context().get_node_id()}"
 
 
 def uuids_of_ray_ids(machine: Machine, *, ask_cuda: bool = True) -> Uuids:
-    """For the life of this node's raylet. Empty for as long as it could only be guessed."""
+    """They hold for the whole job. Empty for as long as it could only be guessed."""
     if stored := store.first(_key()):
         return dict(stored)
     if machine.inventory.state != "ok":  # without the cards' models, their order in CUDA is not known

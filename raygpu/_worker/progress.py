@@ -9,8 +9,9 @@ import time
 from collections.abc import Callable
 from types import FrameType
 
+from raygpu._devices.libraries import GPU_LIBRARIES
 from raygpu._worker import stack
-from raygpu._worker.usage import GPU_LIBRARIES, Meter
+from raygpu._worker.usage import Meter
 
 _LOOK_S = 0.25
 _RECENT_S = 5.0

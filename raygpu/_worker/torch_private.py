@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable
+from typing import Any
 
 LIGHTNING_LAUNCHER = "_SubprocessScriptLauncher"
 
@@ -23,3 +25,26 @@ def architectures() -> tuple[str, ...]:
 
 def has_primary_context(ordinal: int) -> bool:
     return bool(sys.modules["torch"]._C._cuda_hasPrimaryContext(ordinal))
+
+
+def watch_cuda_start(torch: Any, has_failed: Callable[[str], None]) -> None:
+    """Call back with torch's error when CUDA fails to start, also where `is_available()` would only answer False."""
+    if not hasattr(torch._C, "_cuda_getDeviceCount"):  # a CPU-only build
+        return
+    count, start = torch._C._cuda_getDeviceCount, torch._C._cuda_init
+
+    def _cuda_init() -> None:
+        try:
+            start()
+        except RuntimeError as error:
+            error.__traceback__ = None
+            has_failed(str(error))
+            raise
+
+    def _cuda_getDeviceCount() -> int:
+        if not (found := int(count())):
+            with contextlib.suppress(RuntimeError):
+                _cuda_init()
+        return found
+
+    torch._C._cuda_getDeviceCount, torch._C._cuda_init = _cuda_getDeviceCount, _cuda_init

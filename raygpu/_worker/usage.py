@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from raygpu._core.events import Device, Use
 from raygpu._devices import nvml
 from raygpu._devices.activity import is_ours
+from raygpu._devices.libraries import GPU_LIBRARIES
 from raygpu._devices.nvml import Card
 from raygpu._devices.sizes import MIB
 from raygpu._worker import probe
@@ -23,9 +24,6 @@ EARLY_REPORTS = 3
 """How many reports a worker makes before an untouched card counts against it."""
 
 _NOISE = 4 * MIB
-GPU_LIBRARIES = (
-    "cupy jax tensorflow numba pycuda cudf cuml xgboost lightgbm catboost onnxruntime paddle warp taichi faiss"
-).split()
 
 
 @dataclass

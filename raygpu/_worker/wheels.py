@@ -40,6 +40,12 @@ def install_command(cards: Sequence[Card], driver_cuda: int | None, *, is_arm: b
     return None
 
 
+def has_kernels_for(card: Card, architectures: Sequence[str]) -> bool:
+    """Whether a build with these architectures, such as "sm_80", is certain to run on the card."""
+    kernels = [int(each[3:]) for each in architectures if each.startswith("sm_") and each[3:].isdecimal()]
+    return not (card.capability and kernels) or _runs(10 * card.capability[0] + card.capability[1], kernels)
+
+
 def _runs(capability: int, kernels: Sequence[int]) -> bool:
     """A kernel runs on cards of its own major version, from its minor version up."""
     if capability in _JETSONS:

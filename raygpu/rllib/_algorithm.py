@@ -115,7 +115,7 @@ def _attempt(run: Run, base: Any, algorithm: Any, given: Any, construct: Constru
     vars(config).pop(RLLIB_MARK, None)
     config.algo_class = config.algo_class or base  # or RLlib would put the guarded class there, and so in checkpoints
     if request := _config.request_outside_tune(base, config, resources.accelerator_type):
-        run.cluster.admit(request)
+        run.cluster.admission.admit(request)
         run.refuse_waiting_for_ourselves(request)
     count, runner_gpus = resources.learners, resources.runner_gpus
     learners = f"{count} RLlib learner{'s' * (count > 1)}" if count else "RLlib's local learner"
@@ -126,6 +126,6 @@ def _attempt(run: Run, base: Any, algorithm: Any, given: Any, construct: Constru
         run.settings.name_unused(["max_restarts", "stall_timeout_s"], work)
     roles = OwnRoles(run, resources, request)
     if request:
-        run.cluster.admit(request)  # again, as a local learner may have found a card to be bad
+        run.cluster.admission.admit(request)  # again, as a local learner may have found a card to be bad
     with roles.calling():
         build(algorithm, roles, config, construct)

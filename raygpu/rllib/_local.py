@@ -28,7 +28,7 @@ from raygpu._devices.mask import MASK
 from raygpu._devices.nvml import Card
 from raygpu._driver.context import driver
 from raygpu._driver.run import Run, held_by_lasting_runs
-from raygpu._placement import steering
+from raygpu._placement import holding
 from raygpu._ray import private
 from raygpu._worker import assignment, numbering, probe
 from raygpu._worker import check as worker
@@ -143,11 +143,11 @@ class LocalLearner:
             ids = tuple(card.uuid or card.id for card in machine.granted()) if machine.cards else tuple(range(MAX_IDS))
         anywhere = Request([with_accelerator({"GPU": self._resources.gpus}, self._resources.accelerator_type)])
         request = replace(anywhere, limits=({self._node_id: ids},))
-        cluster.pool.start_surveying()
-        if cluster.pool.card_count(request) >= needed:
+        cluster.gpus.start_surveying()
+        if cluster.gpus.card_count(request) >= needed:
             return request
-        usable = cluster.description(anywhere)
-        if len(cluster.pool.usable_cards(self._node_id, anywhere)) < needed:
+        usable = cluster.gpus.description(anywhere)
+        if len(cluster.gpus.usable_cards(self._node_id, anywhere)) < needed:
             found = f"a local learner needs {needed} GPU on the driver's node, and the run may use {usable}."
             raise fault("insufficient-resources", found, f"{_REMOTE_FIX}.")
         cause = "CUDA was already initialised in this process" if tied else f"this process has {MASK}={machine.mask!r}"
@@ -160,16 +160,16 @@ class LocalLearner:
         )
 
     def _check(self, launch: Launch) -> list[Check]:
-        opening, pool = worker.opening(launch.plan), self._run.cluster.pool
-        usable = pool.usable_cards(self._node_id, launch.request)
+        opening, gpus = worker.opening(launch.plan), self._run.cluster.gpus
+        usable = gpus.usable_cards(self._node_id, launch.request)
         if launch.group is None:
             taken = [uuid for _, uuid, _ in held_by_lasting_runs()]
             ray_ids = sorted(usable, key=lambda each: taken.count(usable[each].uuid))[: math.ceil(launch.plan.gpus)]
-        elif place := steering.read_places([(launch.group, 0)])[0]:
+        elif place := holding.read_places([(launch.group, 0)])[0]:
             ray_ids = place[1]
         else:
             return [replace(opening, state="done", faults=(Fault(crashed("could not be started."), sure=False),))]
-        cards = pool.surveys[self._node_id].cards
+        cards = gpus.surveys[self._node_id].cards
         devices = [Device(ray_id, ordinal, cards[ray_id]) for ordinal, ray_id in enumerate(sorted(ray_ids))]
         if self._tied:
             devices = [replace(each, ordinal=self._tied.index(each.card.uuid or "")) for each in devices]

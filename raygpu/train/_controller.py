@@ -104,7 +104,7 @@ class Guard(
         if self._group is not None:
             self._session.cluster.placer.give_back(self._group)
         with _quietly():
-            if self._session.cluster.causes:  # Ray may be retrying after a fault that has left too few GPUs
+            if self._session.cluster.faults.causes:  # Ray may be retrying after a fault that has left too few GPUs
                 self._session.admit(request_for(self.scaling, self.scaling.min_workers))
             self._group = self._session.waiting.acquire(
                 Request(bundles, strategy, bundle_label_selector or (), options), _PATIENCE_S
@@ -267,5 +267,5 @@ class ScalingPolicy(_Wrapper):
         scaling = self._scaling
         if not isinstance(decision, ResizeDecision) or scaling.min_workers == scaling.max_workers:
             return decision
-        room = context.session.cluster.room_for(replace(request_for(scaling, 1), selectors=()))
+        room = context.session.cluster.admission.room_for(replace(request_for(scaling, 1), selectors=()))
         return replace(decision, num_workers=max(min(decision.num_workers, room), scaling.min_workers))

@@ -86,10 +86,10 @@ class Guarded:
         self.train_run_context = replace(
             self.train_run_context, scaling_config=scaling, backend_config=self.backend_config, run_config=run_config
         )
-        if self._uses_nccl and cluster.card_count(one_card()):
-            _scaling.refuse_shared_ranks(scaling, len(cluster.pool.gpu_nodes))
+        if self._uses_nccl and cluster.gpus.card_count(one_card()):
+            _scaling.refuse_shared_ranks(scaling, len(cluster.gpus.gpu_nodes))
         least = _scaling.request_for(scaling, scaling.min_workers)
-        cluster.admit(least, math.ceil(scaling.max_workers / scaling.min_workers))
+        cluster.admission.admit(least, math.ceil(scaling.max_workers / scaling.min_workers))
         count = " to ".join(map(str, sorted({scaling.min_workers, scaling.max_workers})))
         remark = " (use_gpu turned on)" if gpus and not self._wanted.config.use_gpu else ""
         self._run.announce(f"{count} Train worker{'s' * (count != '1')}", gpus, least, remark)

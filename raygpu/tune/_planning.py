@@ -41,13 +41,15 @@ class PlanningController(TuneController):
         self._run, self._session, self._sweep = run, run.session, sweep
         self._resources = Resources(run.cluster.placer, sweep)
         self._planned: dict[Trial, _resources.TrialResources] = {}
-        self._needs_raygpu = bool(run.cluster.named_limits or run.cluster.is_idle or run.reporter.report.init_spec)
+        self._needs_raygpu = bool(
+            run.cluster.gpus.named_limits or run.cluster.idle.is_on or run.reporter.report.init_spec
+        )
         """Whether plain Ray would resume the sweep on other GPUs, or with other reservations."""
         self._not_pickled = {*vars(self), "_not_pickled"}
         super().__init__(**arguments)  # which already adds the trials of a restored experiment
         hooks.require_attributes(self, _private.CONTROLLER_ATTRIBUTES)
         all_gpus = self._resource_updater.get_num_gpus  # ResourceChangingScheduler hands out this many
-        vars(self._resource_updater)["get_num_gpus"] = lambda: min(all_gpus(), run.cluster.card_count(one_card()))
+        vars(self._resource_updater)["get_num_gpus"] = lambda: min(all_gpus(), run.cluster.gpus.card_count(one_card()))
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in super().__getstate__().items() if name not in self._not_pickled}

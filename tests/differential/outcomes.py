@@ -63,7 +63,7 @@ def outcome(folder, status, varies):
         },
         "results": results,
         "actors started": started,
-        "actors left": [name for name in cluster.get("actors left", ()) if name != "RayGpuTaskMailbox"],
+        "actors left": [name for name in cluster.get("actors left", ()) if name != "RayGpuMailbox"],
         "groups left": cluster.get("groups left", 0),
     }
     if varies:

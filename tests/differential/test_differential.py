@@ -35,6 +35,10 @@ CASES = [
     case("train_in_tune.py", flags="--train-in-tune", varies="values"),
     case("rllib_options.py", varies="values"),
     case("data_pipeline.py"),
+    *(case(f"{kind}_options.py") for kind in ("task", "actor")),
+    # Ray then owns all four GPUs, and the work is scheduled into reservations on the three that are idle.
+    *(case(f"{name}.py", flags="--device-ids idle") for name in ("data_pipeline", "actor_options")),
+    case("task_options.py", flags="--device-ids idle", in_sample=True),
     # With an injected fault.
     *(case(f"tune_faults.py {kind} {retries}") for kind in ("plain", "class") for retries in (0, 1)),
     case("tune_faults.py saves 0"),
@@ -75,6 +79,8 @@ def both(sim, python):
 
     def run(name, starter, command, varies):
         sim.reset()
+        if "idle" in starter:
+            sim.change(0, foreign=[{"pid": 4242, "mib": 100}])
         (home := Path(name).resolve()).mkdir()
         shutil.copy(Path.home() / "ray_bootstrap_config.yaml", home)  # it keeps Ray from looking up addresses
         program, *arguments = shlex.split(command)
@@ -95,7 +101,9 @@ def both(sim, python):
 @pytest.mark.parametrize(("command", "flags", "varies", "status"), CASES)
 def test_a_program_comes_to_the_same_as_under_plain_ray(both, command, flags, varies, status):
     plain, guarded = both(command, flags, varies)
-    assert (plain["exit status"], bool(plain["actors started"])) == (status, True), "the program itself is broken"
+    assert (plain["exit status"], bool(plain["actors started"] or plain["notes"])) == (status, True), (
+        "the program itself is broken"
+    )
     for aspect in plain:
         assert guarded[aspect] == plain[aspect], aspect
 

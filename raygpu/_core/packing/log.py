@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from raygpu._core.capacity import Request
+from raygpu._core.capacity import CardKey, Request
 from raygpu._core.events import Emit, Said, Warned
 from raygpu._core.packing.budget import Offer
 from raygpu._core.packing.occupancy import CardState, Occupancy
 from raygpu._core.packing.packer import COMPUTE, HOST_MEMORY, MEMORY, Packer
 from raygpu._core.packing.slots import Slot
-from raygpu._core.policy import CardKey
 from raygpu._devices.sizes import rough_size
 from raygpu.errors import Finding, listed
 

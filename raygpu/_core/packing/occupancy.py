@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from raygpu._core.policy import CardKey
+from raygpu._core.capacity import CardKey
 from raygpu._devices.idle import UNEXPLAINED_USE, why_busy
 from raygpu._devices.nvml import Card, Holder
 from raygpu._devices.sizes import CONTEXT_ALLOWANCE, rough_size

@@ -7,12 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
 from raygpu._core import capacity
-from raygpu._core.capacity import Request
+from raygpu._core.capacity import CardKey, Request
 from raygpu._core.events import Load
 from raygpu._core.packing.budget import HEADROOM, Budget, Offer
 from raygpu._core.packing.occupancy import CardState, Occupancy
 from raygpu._core.packing.slots import Slot
-from raygpu._core.policy import CardKey
 
 MOST_AT_ONCE = 64
 BUSY_PERCENT = 90

@@ -6,9 +6,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from raygpu._core.capacity import Request
+from raygpu._core.capacity import CardKey, Request
 from raygpu._core.events import Load
-from raygpu._core.policy import CardKey
 from raygpu._devices.sizes import MIB
 
 _STEADY_S = 2.0

@@ -1,1 +1,1 @@
-"""Plain tasks, actors and placement groups: when each may enter Ray's queue, and whether it may stay where it lands."""
+"""The driver's decisions on plain tasks, actors and placement groups. Ray queues, places and retries them."""

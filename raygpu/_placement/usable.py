@@ -10,9 +10,10 @@ from typing import Any
 
 import ray
 
-from raygpu._core.capacity import Node, Request
+from raygpu._core import capacity
+from raygpu._core.capacity import CardKey, Node, OffLimits, Request
 from raygpu._core.limits import Excluded, Limit, allows
-from raygpu._core.policy import Avoided, CardKey
+from raygpu._core.policy import Avoided
 from raygpu._devices.ids import Ids
 from raygpu._devices.machine import is_model
 from raygpu._devices.mask import MASK
@@ -23,20 +24,10 @@ from raygpu._placement.allow_list import DriverMask
 from raygpu._placement.inventory import NodeCards, survey
 from raygpu._ray import job, private
 from raygpu._ray.job import Selection
-from raygpu.errors import Finding
+from raygpu.errors import Finding, listed
 from raygpu.spec import GpuSpec
 
 _LEAST_SURVEY_S = 30  # it may include starting a worker
-
-
-@dataclass(frozen=True)
-class OffLimits:
-    """Where a request's GPU bundles must not land."""
-
-    nodes: frozenset[str]
-    """Those with no usable card. A label selector keeps bundles off them."""
-    cards: Mapping[str, frozenset[str]]
-    """For each node with both kinds of card, Ray's ids for the wrong ones. These take steering."""
 
 
 @dataclass
@@ -55,7 +46,7 @@ class Claimed:
         return [each for reasons in self.reasons.values() for each in reasons]
 
 
-class Pool:
+class UsableGpus:
     """Nodes are surveyed only when the spec, or an error to be explained, calls for more than Ray's counts.
 
     Each request may have its own model of card, so most answers are for a request.
@@ -243,14 +234,31 @@ class Pool:
             self._off_limits[key] = OffLimits(frozenset(nodes), cards)
         return self._off_limits[key]
 
-    def is_usable(self, card: CardKey, request: Request) -> bool:
-        if card[0] not in self._nodes:
-            self.refresh()
-        wrong = self.off_limits(request)
-        return card[0] not in wrong.nodes and card[1] not in wrong.cards.get(card[0], ())
+    def keep_off(self, cards: Mapping[CardKey, str]) -> None:
+        self.kept_off = cards
+        self.changed()
 
-    def is_avoided(self, card: CardKey) -> bool:
-        return card in self.avoided.cards or card[0] in self.avoided.nodes
+    def offer(self, request: Request) -> dict[CardKey, tuple[str, Card]]:
+        self.start_surveying()
+        return {
+            (node.id, ray_id): (self.surveys[node.id].machine.host, card)
+            for node in capacity.hosts(request, self.nodes(request))
+            for ray_id, card in self.usable_cards(node.id, request).items()
+        }
+
+    def description(self, request: Request) -> str:
+        """For example "GPU 2, 3 on gpu-07"."""
+        if not self.surveys:
+            count = self.card_count(request)
+            if count > 1:
+                return f"any of the cluster's {count} GPUs"
+            return "the cluster's GPU" if count else "GPUs to come"
+        places = [
+            f"GPU {listed([card.id for card in cards.values()], 16)} on {each.machine.host}"
+            for node_id, each in self.surveys.items()
+            if (cards := self.usable_cards(node_id, request))
+        ]
+        return listed(places, 4, "; ") or "no card yet"
 
     def usable_cards(self, node_id: str, request: Request) -> dict[str, Card]:
         """By Ray's id."""

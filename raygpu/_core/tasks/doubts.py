@@ -1,0 +1,118 @@
+"""Answering the workers that doubt their GPUs. Each keeps its GPUs meanwhile, so that they take no further call."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from raygpu._core import capacity
+from raygpu._core.capacity import CardKey, Request
+from raygpu._core.events import Emit, Mailbox, Said
+from raygpu._core.session import Session
+from raygpu._core.tasks.attempts import Attempts
+from raygpu._core.tasks.health import Health
+from raygpu._core.tasks.messages import InDoubt, Verdict
+from raygpu._core.tasks.reservations import Reservations
+from raygpu.errors import Finding, RayGpuError, Scope, error_for
+
+_QUEUE_S = 0.5  # for a blocker to reach its node's queue
+_IN_A_GROUP = "Its placement group fixes its GPUs, so it cannot move. Remove the group and make a new one."
+_IN_A_RESERVATION = "The GPUs that were reserved for it cannot be changed. Submit it again, and it gets others."
+
+
+@dataclass(eq=False)
+class _Doubt:
+    event: InDoubt
+    retry_helps: bool = True
+    blocked_at: float | None = None
+
+    @property
+    def cards(self) -> set[CardKey]:
+        return {(self.event.check.node_id, each.ray_id) for each in self.event.check.devices}
+
+
+class Doubts:
+    def __init__(
+        self,
+        session: Session,
+        mailbox: Mailbox,
+        emit: Emit,
+        health: Health,
+        attempts: Attempts,
+        reservations: Reservations,
+    ) -> None:
+        self._session, self._cluster, self._mailbox, self._emit = session, session.cluster, mailbox, emit
+        self._health, self._attempts, self._reservations = health, attempts, reservations
+        self.open: list[_Doubt] = []
+        self.last_error: RayGpuError | None = None
+        """The latest with which a task or actor has failed."""
+
+    def add(self, event: InDoubt) -> None:
+        self.open.append(doubt := _Doubt(event))
+        check = event.check
+        if worker := self._session.running.find(check.attempt):
+            for fault in event.faults:
+                self._session.running.note(worker, replace(fault.finding, phase=fault.finding.phase or "run"))
+        for fault in event.faults:
+            finding, blamed = fault.finding, fault.ray_ids or [each.ray_id for each in check.devices]
+            cards = {(check.node_id, d.ray_id): (check.node, d.card) for d in check.devices if d.ray_id in blamed}
+            if finding.code == "forbidden-device":
+                self._health.forbidden.update(cards)
+            elif finding.scope in (Scope.REQUEST, Scope.PLACEMENT):
+                doubt.retry_helps = False
+            elif finding.scope is Scope.MOMENT and finding.code != "low-memory":  # it may be chance
+                self._health.test(cards)
+            elif not self._health.bad.issuperset(cards):
+                doubt.retry_helps &= self._health.condemn(cards, finding) or finding.scope is Scope.MOMENT
+
+    def poll(self) -> None:
+        for doubt in list(self.open):
+            if (verdict := self._verdict(doubt)) is None:
+                continue
+            self.open.remove(doubt)
+            event = doubt.event
+            findings = [*(each.finding for each in event.faults), *verdict.findings]
+            if findings and event.has_retry and verdict.retry_helps:
+                found = f"[{findings[0].code}] {findings[0].place}: {findings[0].found.rstrip('.')}"
+                self._emit(Said(f"{found}. The process of {event.label} ends, which uses one of its retries in Ray."))
+            elif findings:
+                self.last_error = error_for(findings, verdict.note)
+            self._mailbox.answer(event.token, verdict)
+
+    def _verdict(self, doubt: _Doubt) -> Verdict | None:
+        health, event, now = self._health, doubt.event, self._session.clock.monotonic()
+        bad = doubt.cards & (health.bad | health.forbidden)
+        if self._attempts.is_being_tested(event.check.key) or health.is_testing(doubt.cards - bad):
+            return None
+        if not bad:
+            return Verdict(retry_helps=doubt.retry_helps)
+        reservation, causes = self._reservations.by_id.get(event.group_id or ""), self._causes(doubt)
+        if event.group_id and (reservation is None or reservation.call.kind == "group"):
+            return Verdict(causes, retry_helps=False, note=_IN_A_GROUP)
+        gpus = len(event.check.devices)
+        if reservation:
+            reservation.bad_gpus = (reservation.bad_gpus | bad) & (health.bad | health.forbidden)
+            has_others = math.ceil(reservation.gpus) - len(reservation.bad_gpus) >= gpus
+        else:
+            request = Request([{"GPU": gpus}])
+            has_others = not capacity.misfit(request, self._cluster.gpus.nodes(request))
+            has_others = has_others or self._cluster.admission.must_grow_for(request)
+        if not has_others:
+            if health.may_recover(reservation.bad_gpus if reservation else health.bad):
+                wait_s = self._session.readmission.outage_s
+                text = (
+                    f"{event.label} has no working GPU. Those that worked earlier are retested for up to {wait_s:g} s."
+                )
+                self._session.running.once(f"outage {event.label}", Said(text))
+                return None
+            return Verdict(causes, retry_helps=False, note=_IN_A_RESERVATION if reservation else "")
+        if doubt.blocked_at is None:
+            doubt.blocked_at = now
+            self._cluster.blockers.queue(bad, event.check.share, reservation.reserved if reservation else None)
+        return Verdict(causes) if now - doubt.blocked_at > _QUEUE_S else None
+
+    def _causes(self, doubt: _Doubt) -> tuple[Finding, ...]:
+        check, causes = doubt.event.check, self._cluster.faults.causes
+        ids = [each.card.id for each in check.devices]
+        own = [each for each in causes if each.node == check.node and each.device in ids]
+        return tuple(own or [each.finding for each in doubt.event.faults] or causes)

@@ -1,0 +1,184 @@
+"""The driver's side of a guarded job: it leads each message to the part that it concerns, and moves all of them on."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+from raygpu._core.capacity import one_card
+from raygpu._core.events import Emit, Mailbox, Usage, Warned
+from raygpu._core.session import Session
+from raygpu._core.tasks.attempts import Attempts
+from raygpu._core.tasks.doubts import Doubts
+from raygpu._core.tasks.health import Health
+from raygpu._core.tasks.messages import (
+    CANCELLED,
+    Began,
+    CallEvent,
+    InDoubt,
+    Instructions,
+    Needed,
+    Outstanding,
+    Repeated,
+)
+from raygpu._core.tasks.permits import Entry, Permits
+from raygpu._core.tasks.reservations import Reservations
+from raygpu._core.tasks.waits import Waits
+from raygpu.errors import RayGpuError
+
+_LOOK_S, _PROBE_S = 1.0, 10.0
+_SILENT_S = 5.0  # a process with outstanding calls reports once a second
+
+
+class Guard:
+    def __init__(self, session: Session, mailbox: Mailbox, emit: Emit, *, checks_in_worker: bool) -> None:
+        """`checks_in_worker`: the user has chosen the check that starts CUDA in each task's own process."""
+        self._session, self._cluster, self._mailbox, self._emit = session, session.cluster, mailbox, emit
+        self._now = session.clock.monotonic
+        self._attempts, self._health = Attempts(session, emit), Health(session, emit)
+        self._reservations = Reservations(session.cluster, session.clock)
+        self._permits = Permits(session, self._reservations, self._health, self._attempts)
+        self._doubts = Doubts(session, mailbox, emit, self._health, self._attempts, self._reservations)
+        self._waits = Waits(session, emit, self._attempts, self._reservations)
+        self.holders = self._waits.holders
+        self._entries: dict[str, Entry] = {}
+        self._cancelled: list[str] = []
+        self._looked_at = self._probed_at = self._used_at = self._now()
+        plan = session.plan(1, one_card())
+        mode = "ahead" if session.spec.check == "worker" and not checks_in_worker else plan.mode
+        self._plan = replace(plan, mode=mode, mailbox=None, sees_own_cards_only=True, idle_only=False)
+        session.route_calls(self)
+
+    @property
+    def instructions(self) -> Instructions:
+        return Instructions(replace(self._plan, limits=self._cluster.gpus.named_limits), self._health.bad)
+
+    @property
+    def is_waited_for(self) -> bool:
+        return bool(self._doubts.open) or any(not (each.permit or each.is_busy) for each in self._entries.values())
+
+    @property
+    def last_error(self) -> RayGpuError | None:
+        """The latest that has kept a call from starting."""
+        return self._doubts.last_error
+
+    def accept(self, event: CallEvent) -> None:
+        if isinstance(event, Began):
+            self._attempts.begin(event)
+        elif isinstance(event, Repeated):
+            self._attempts.repeat(event)
+        elif isinstance(event, InDoubt):
+            self._doubts.add(event)
+        elif isinstance(event, Outstanding):
+            self._attempts.end((), event.dead_actors)
+            for token in self._entries.keys() & event.counts.keys():
+                self._count(self._entries[token], event.counts[token])
+        elif isinstance(event, Needed):
+            if entry := self._entries.get(event.token):
+                entry.is_blocking, entry.since = True, self._now()
+        elif entry := self._entries.get(event.token):  # the mailbox has lost its answer
+            if entry.permit:
+                self._answer(entry, entry.permit)
+        else:
+            self._used_at = self._now()
+            self._entries[event.token] = Entry(event, self._now(), self._now(), event.call.kind != "group")
+
+    def judged(self, usage: Usage) -> Usage:
+        outstanding: Counter[str] = Counter()
+        for entry in self._entries.values():
+            outstanding[entry.call.label] += entry.count
+        return self._attempts.judged(usage, outstanding)
+
+    def poll(self) -> None:
+        """Call this after each reading of the mailbox."""
+        self._attempts.poll()
+        self._cluster.placer.poll()
+        self._health.poll(is_in_use=bool(self._entries or self._reservations.by_id or self._doubts.open))
+        self._doubts.poll()
+        for entry in [each for each in self._entries.values() if each.permit is None]:
+            self._serve(entry)
+        self._reservations.release_unused(is_urgent=any(each.asked for each in self._entries.values()))
+        if self._now() - self._looked_at > _LOOK_S:
+            self._looked_at = self._now()
+            self._look()
+
+    def close(self) -> None:
+        """Ray removes the reservations when the job ends, and until then actors may still be working in them."""
+        self._attempts.close()
+
+    def _serve(self, entry: Entry) -> None:
+        try:
+            if self._session.error:
+                raise self._session.error
+            entry.permit = self._permits.decide(entry)
+            if entry.permit is None:
+                self._waits.refuse_if_endless(entry)
+        except Exception as error:  # it is the caller's, and must not end the guard
+            self._refuse(entry, error)
+            return
+        if entry.permit:
+            self._permits.withdraw(entry)
+            self._answer(entry, entry.permit)
+        elif entry.wanted.pools and (entry.is_busy or entry.asked is None):
+            self._count(entry, 0)
+        elif entry.call.kind == "group" and entry.is_busy and not entry.has_waited:
+            entry.has_waited = True
+            self._mailbox.answer(entry.wanted.busy_token, None)
+
+    def _answer(self, entry: Entry, value: object) -> None:
+        self._mailbox.answer(entry.wanted.token, value)
+        if entry.call.kind == "group" and not entry.has_waited:
+            self._mailbox.answer(entry.wanted.busy_token, value)
+
+    def _refuse(self, entry: Entry, error: Exception) -> None:
+        if isinstance(error, RayGpuError) and not entry.wanted.pools:
+            self._doubts.last_error = error
+        self._answer(entry, None if entry.wanted.pools else error)
+        self._drop(entry)
+
+    def _count(self, entry: Entry, count: int) -> None:
+        entry.count, entry.heard_at = count, self._now()
+        if entry.reservation:
+            entry.reservation.loads[entry.wanted.token] = count * entry.call.request.gpus
+        if not count:
+            if entry.permit is None:
+                self._answer(entry, None)
+            self._drop(entry)
+
+    def _drop(self, entry: Entry) -> None:
+        self._permits.withdraw(entry)
+        del self._entries[entry.wanted.token]
+        if entry.reservation:
+            del entry.reservation.loads[entry.wanted.token]
+
+    def _look(self) -> None:
+        entries, now = list(self._entries.values()), self._now()
+        if entries:
+            self._cluster.gpus.refresh()
+        for entry, error in self._waits.look(entries):
+            if entry.permit is None:
+                self._refuse(entry, error)
+            elif entry.wanted.token not in self._cancelled:
+                self._doubts.last_error = error
+                self._cancelled = [*(each for each in self._cancelled if each in self._entries), entry.wanted.token]
+                self._mailbox.publish({CANCELLED: self._cancelled})
+                warning = Warned(error.findings, "The calls that wait for this are cancelled.")
+                self._session.running.once(f"cancelled {entry.call.label}", warning)
+        if now - self._probed_at > _PROBE_S:
+            self._probed_at = now
+            self._forget_ended_processes()
+        # Idle GPUs are let go between the job's stages, as its trainers and sweeps claim their own.
+        if any(each.call.kind == "task" or each.permit is None for each in entries):
+            self._used_at = now
+        elif now - self._used_at > _LOOK_S:
+            self._used_at = math.inf
+            self._cluster.idle.give_up()
+
+    def _forget_ended_processes(self) -> None:
+        silent = [each for each in self._entries.values() if self._now() - each.heard_at > _SILENT_S and each.permit]
+        if doubtful := self._attempts.silent_processes() | {each.wanted.process for each in silent}:
+            ended = self._cluster.nodes.ended(doubtful)
+            self._attempts.end(ended, ())
+            for entry in [each for each in self._entries.values() if each.wanted.process in ended]:
+                self._count(entry, 0)

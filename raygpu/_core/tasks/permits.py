@@ -1,0 +1,204 @@
+"""Answering the processes that are about to submit GPU work: where is it to go?
+
+Where Ray can only pick usable GPUs, the work goes into Ray's own queue. Otherwise it goes into a reservation.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from raygpu._core import capacity
+from raygpu._core.capacity import CardKey, PoolShape, Request
+from raygpu._core.limits import Excluded
+from raygpu._core.session import Session
+from raygpu._core.tasks import pools
+from raygpu._core.tasks.attempts import Attempts
+from raygpu._core.tasks.health import Health
+from raygpu._core.tasks.messages import Call, Permit, Wanted
+from raygpu._core.tasks.reservations import Reservation, Reservations
+from raygpu._devices.nvml import Card
+from raygpu._devices.sizes import CONTEXT_ALLOWANCE
+
+FIRST_POOL_GPUS = 8
+"""The most GPUs that a job's first pool takes. Each further pool may double what the job has."""
+_NEWS_S = 0.6  # for the driver to hear that an actor has died, or that a group has been removed
+_BLOCKED_S = 2.0
+_READING_S = 5.0
+
+
+@dataclass(eq=False)
+class Entry:
+    """A request for a permit, from its arrival until the permit is given back."""
+
+    wanted: Wanted
+    since: float
+    heard_at: float
+    is_blocking: bool
+    """Whether the caller is waiting for the answer. `placement_group()` returns without one."""
+    request: Request | None = None
+    """The call's own, or that without the GPUs that other processes have filled. None until the GPUs are checked."""
+    asked: Request | None = None
+    """What the placer has been asked for."""
+    is_busy: bool = False
+    """The GPUs that it needs are taken for now."""
+    has_waited: bool = False
+    """It is a group, and its caller has gone on with a stand-in."""
+    is_held_up_by_own_job: bool = False
+    permit: Permit | None = None
+    reservation: Reservation | None = None
+    count: int = 1
+
+    @property
+    def call(self) -> Call:
+        return self.wanted.call
+
+
+class Permits:
+    def __init__(self, session: Session, reservations: Reservations, health: Health, attempts: Attempts) -> None:
+        self._session, self._cluster, self._now = session, session.cluster, session.clock.monotonic
+        self._reservations, self._health, self._attempts = reservations, health, attempts
+        self._readings: dict[CardKey, Card] = {}
+        self._read_at = self._queued_at = -math.inf
+
+    def decide(self, entry: Entry) -> Permit | None:
+        """None if the caller has to wait. Raises if the call can never start."""
+        call, gpus = entry.call, self._cluster.gpus
+        if call.is_in_group:
+            return Permit()
+        if self._cluster.idle.is_on:
+            self._claim_idle(entry)
+        if not self._health.admits(call.request):
+            return None
+        if entry.request is None:
+            entry.request, entry.since = self._without_crowded_gpus(call), self._now()
+        was_told_to_wait = call.kind == "group" and entry.has_waited
+        if entry.request == call.request and not (was_told_to_wait or self._needs_reservation(call.request)):
+            avoided = gpus.off_limits(call.request).nodes
+            selectors = map(call.request.selector, range(len(call.request.bundles) * bool(avoided)))
+            return Permit([capacity.avoiding(each, avoided, gpus.all_nodes()) for each in selectors])
+        return self._into_reservation(entry, entry.request)
+
+    def _into_reservation(self, entry: Entry, request: Request) -> Permit | None:
+        call = entry.call
+        if (reservation := self._at_hand(entry) or self._reserve(entry, request)) is None:
+            return None
+        entry.reservation, reservation.loads[entry.wanted.token] = reservation, call.request.gpus
+        if call.kind == "group":
+            return Permit(group=reservation.reserved.group)
+        return self._reservations.permit(reservation, call)
+
+    def withdraw(self, entry: Entry) -> None:
+        if entry.asked:
+            self._cluster.placer.withdraw(entry.asked)
+        entry.asked = None
+
+    def _claim_idle(self, entry: Entry) -> None:
+        request, held = entry.call.request, sum(each.gpus for each in self._reservations.by_id.values())
+        wanted = held + (self._pool_gpus() if entry.call.kind == "task" else request.gpus)
+        self._cluster.idle.follow(request, math.ceil(wanted / request.gpus), at_once=entry.request is None)
+
+    def _pool_gpus(self) -> int:
+        return max(FIRST_POOL_GPUS, int(sum(each.gpus for each in self._reservations.by_id.values() if each.is_pool)))
+
+    def _needs_reservation(self, request: Request) -> bool:
+        """A label selector keeps work off whole nodes, and a bad GPU that is held gets no work either."""
+        gpus = self._cluster.gpus
+        if gpus.limits and capacity.misfit(request, gpus.nodes(request)):  # the GPUs that are to come are not known
+            return True
+        wrong, hosts = gpus.off_limits(request).cards, capacity.hosts(request, gpus.all_nodes())
+        return any((node.id, ray_id) not in self._health.held for node in hosts for ray_id in wrong.get(node.id, ()))
+
+    def _without_crowded_gpus(self, call: Call) -> Request:
+        """A GPU is crowded if other processes leave less than gpu_memory, or than half of an actor's share."""
+        memory, request, gpus = self._session.spec.gpu_memory, call.request, self._cluster.gpus
+        if call.kind == "group" or not (memory or call.kind == "actor"):
+            return request
+        if self._now() - self._read_at > _READING_S:
+            cards = {key: card for key, (_, card) in gpus.offer(capacity.one_card()).items()}
+            self._readings, self._read_at = self._cluster.nodes.read(cards), self._now()
+        crowded, own = defaultdict(list), self._attempts.cards()
+        for key, card in self._readings.items():
+            needed = memory + CONTEXT_ALLOWANCE if memory else min(request.gpus, 1) * (card.total or 0) / 2
+            if card.free is not None and card.free < needed and key not in own and not card.is_used_by_ray_alone:
+                crowded[key[0]].append(card.id)
+        roomy = replace(request, limits=(Excluded({node_id: tuple(ids) for node_id, ids in crowded.items()}),))
+        return roomy if crowded and not capacity.misfit(roomy, gpus.nodes(roomy)) else request
+
+    def _at_hand(self, entry: Entry) -> Reservation | None:
+        call, own = entry.call, self._reservations.by_id.values()
+        if call.kind == "task":
+            candidates = [each for each in own if each.is_pool and each.reserved.id not in entry.wanted.pools]
+        else:  # one that an actor like this has just left
+            candidates = [each for each in own if each.call == call and not (each.loads or each.bad_gpus)]
+        is_own = call.kind == "group" or call.is_detached
+        return None if is_own else self._reservations.least_loaded(call, candidates)
+
+    def _reserve(self, entry: Entry, request: Request) -> Reservation | None:
+        call, placer, own = entry.call, self._cluster.placer, list(self._reservations.by_id.values())
+        held = [
+            {"GPU": bundle["GPU"]}
+            for each in own
+            if each.loads
+            for _, bundle in each.reserved.bundles
+            if "GPU" in bundle
+        ]
+        together = Request(
+            [*held, *({"GPU": each["GPU"]} for each in request.bundles if each.get("GPU"))], limits=request.limits
+        )
+        is_full = bool(held and capacity.misfit(together, self._cluster.gpus.nodes(request)))
+        is_full = is_full and not self._cluster.admission.must_grow_for(together)
+        if is_full:
+            self.withdraw(entry)
+            entry.is_busy = bool(entry.wanted.pools) or self._has_waited_for_news(entry)
+        else:
+            if entry.asked is None:
+                placer.ask(asked := self._to_reserve(call, request))
+                entry.asked = asked
+            if placer.is_ready(entry.asked):
+                reserved, entry.asked = placer.hand_over(entry.asked), None
+                return self._reservations.add(reserved, call)
+            entry.is_busy = self._is_blocked(entry, entry.asked)
+        if entry.is_busy and request != call.request and not self._session.spec.gpu_memory:
+            self.withdraw(entry)
+            entry.request, entry.is_busy = call.request, False  # a crowded GPU is better than none
+        entry.is_held_up_by_own_job = is_full and not any(each.is_pool and each.loads for each in own)
+        return self._to_queue_in(entry, own, is_full=is_full) if entry.is_busy else None
+
+    def _has_waited_for_news(self, entry: Entry) -> bool:
+        """Of many calls in a row that find every GPU taken, only the first waits."""
+        return self._now() - entry.since > _NEWS_S or self._now() - self._queued_at < _NEWS_S
+
+    def _is_blocked(self, entry: Entry, asked: Request) -> bool:
+        placer = self._cluster.placer
+        if not placer.needs_steering(asked):
+            return self._now() - entry.since > _BLOCKED_S
+        if entry.wanted.pools:
+            return not placer.is_coming(asked)
+        return placer.is_blocked(asked) and all(each.loads for each in self._reservations.by_id.values())
+
+    def _to_reserve(self, call: Call, request: Request) -> Request:
+        if call.kind != "task":
+            return (
+                replace(request, options={"lifetime": "detached"})
+                if call.kind == "actor" and call.is_detached
+                else request
+            )
+        (task,) = request.bundles
+        least = {name: amount for name, amount in task.items() if name not in pools.DIVISIBLE}
+        return replace(request, bundles=[least], pool=PoolShape(task, max(self._pool_gpus(), math.ceil(request.gpus))))
+
+    def _to_queue_in(self, entry: Entry, own: list[Reservation], *, is_full: bool) -> Reservation | None:
+        """A call stays in the group that it is sent to. So it waits there only if no other GPU can come free."""
+        call = entry.call
+        if call.kind == "group" or call.is_detached or entry.wanted.pools:
+            return None
+        shared = [each for each in own if each.loads and each.call.kind != "group" and not each.call.is_detached]
+        if not is_full:
+            shared = [each for each in shared if call.is_of_actor_pool and each.call.label == call.label]
+        elif any(each.is_pool for each in shared):  # its tasks will end, and an actor may never
+            shared = [each for each in shared if each.is_pool]
+        if reservation := self._reservations.least_loaded(call, shared):
+            self._queued_at = self._now()
+        return reservation

@@ -1,0 +1,68 @@
+"""The size of a pool, which is a placement group for pinned tasks, and what each task takes from it.
+
+A task in a group takes all its resources from the group's bundle. So a pool books CPUs and memory for as many tasks as
+Ray would run at once on its GPUs. It leaves at least half of what is free on the node, because its tasks may be waiting
+for the results of CPU tasks. If that is less than the tasks ask for, each takes a proportionally smaller amount, and so
+the same number of them run at once. Custom resources are always booked in full.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from raygpu._core import capacity
+from raygpu._core.capacity import Bundle, CardKey, Node, Request
+
+DIVISIBLE = ("CPU", "memory")
+
+
+def fill(request: Request, room: Mapping[CardKey, float], nodes: Sequence[Node], free: Mapping[str, Bundle]) -> Request:
+    """The request with one bundle for each node that has `room`. `free` has each node's unreserved resources."""
+    assert request.pool
+    task, left = request.pool.task, request.pool.most_gpus
+    bundles, selectors = [], []
+    for node in nodes:
+        shares = [share for (node_id, _), share in room.items() if node_id == node.id]
+        gpus = min(sum(share >= 1 for share in shares) or max(shares, default=0), left)
+        if bundle := _bundle(task, gpus, node, free.get(node.id, {})):
+            left -= math.ceil(gpus)
+            bundles.append(bundle)
+            # Naming the other nodes, and not this one, lets Ray move the bundle if a new node replaces it.
+            selectors.append(capacity.avoiding(request.selector(0), {n.id for n in nodes if n is not node}, nodes))
+    return Request(bundles, selectors=selectors)
+
+
+def _bundle(task: Bundle, gpus: float, node: Node, free: Bundle) -> dict[str, float]:
+    custom = {name: amount for name, amount in task.items() if name not in ("GPU", *DIVISIBLE)}
+    if not (count := min(tasks_at_once(task, gpus, node), capacity.slots_on(Node("", "", free), custom))):
+        return {}
+    bundle = {"GPU": min(gpus, math.ceil(count * task["GPU"]))}
+    bundle |= {name: round(amount * count, 4) for name, amount in custom.items()}
+    least = int(count < _on_gpus(task, gpus))  # something has to limit tasks that take a tiny share of a GPU
+    for name in task.keys() & DIVISIBLE:
+        bundle[name] = min(math.ceil(task[name] * count), max(free.get(name, 0) // 2, least))
+    return {name: amount for name, amount in bundle.items() if amount}
+
+
+def _on_gpus(task: Bundle, gpus: float) -> int:
+    if task["GPU"] < 1 <= gpus:
+        return int(gpus) * capacity.per_card(task["GPU"])
+    return capacity.units(gpus) // max(capacity.units(task["GPU"]), 1)
+
+
+def tasks_at_once(task: Bundle, gpus: float, node: Node) -> int:
+    """How many plain Ray would run on this many of a node's GPUs."""
+    return min(_on_gpus(task, gpus), capacity.slots_on(node, {**task, "GPU": 0}))
+
+
+def amounts_in(bundle: Bundle, task: Bundle, node: Node) -> dict[str, float] | None:
+    """The CPUs and memory that a task takes from a bundle. None if the task does not fit the bundle."""
+    count = tasks_at_once(task, bundle["GPU"], node)
+    if not count or any(amount > bundle.get(name, 0) for name, amount in task.items() if name not in DIVISIBLE):
+        return None
+    parts = {name: bundle.get(name, 0) / count for name in DIVISIBLE}
+    return {
+        name: min(task.get(name, 0), int(part) if part > 1 else capacity.units(part) / capacity.units(1))
+        for name, part in parts.items()
+    }

@@ -1,0 +1,83 @@
+"""The placement groups that a job holds on its usable GPUs, and that its pinned tasks and actors are scheduled into.
+
+Tasks share a *pool*, in which Ray queues them. An actor gets a group of its own size, as it may keep that for long.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from raygpu._core import capacity
+from raygpu._core.capacity import CardKey
+from raygpu._core.ports import Clock, Cluster, Reserved
+from raygpu._core.tasks import pools
+from raygpu._core.tasks.messages import Call, Permit
+
+_LINGER_S = 1.5  # the script's next call often follows at once
+_EXIT_S = 35.0  # Ray gives an actor 30 s for its exit handlers
+
+
+@dataclass(eq=False)
+class Reservation:
+    reserved: Reserved
+    call: Call
+    """The one that it was made for."""
+    loads: dict[str, float] = field(default_factory=dict)
+    """By the token of each permit for it, the GPUs that the outstanding calls ask for."""
+    used_at: float = 0
+    bad_gpus: set[CardKey] = field(default_factory=set)
+
+    @property
+    def gpus(self) -> float:
+        return sum(bundle.get("GPU", 0) for _, bundle in self.reserved.bundles)
+
+    @property
+    def is_pool(self) -> bool:
+        return self.call.kind == "task"
+
+
+class Reservations:
+    def __init__(self, cluster: Cluster, clock: Clock) -> None:
+        self._cluster, self._now = cluster, clock.monotonic
+        self.by_id: dict[str, Reservation] = {}
+
+    def add(self, reserved: Reserved, call: Call) -> Reservation:
+        self.by_id[reserved.id] = Reservation(reserved, call)
+        return self.by_id[reserved.id]
+
+    def permit(self, reservation: Reservation, call: Call) -> Permit | None:
+        """None if the call does not fit that reservation."""
+        nodes, selector = {node.id: node for node in self._cluster.gpus.all_nodes()}, call.request.selector(0)
+        task, fitting = call.request.bundles[0], {}
+        for index, (node_id, bundle) in enumerate(reservation.reserved.bundles):
+            node = nodes.get(node_id)
+            if node and capacity.matches(selector, node.labels) and (amounts := pools.amounts_in(bundle, task, node)):
+                fitting[index] = amounts, pools.tasks_at_once(task, bundle["GPU"], node)
+        if not fitting or len(reservation.bad_gpus) >= reservation.gpus:
+            return None
+        index = min(fitting) if selector and len(fitting) < len(reservation.reserved.bundles) else -1
+        amounts = {name: min(each[name] for each, _ in fitting.values()) for name in pools.DIVISIBLE}
+        return Permit((), reservation.reserved.group, index, amounts, sum(count for _, count in fitting.values()))
+
+    def least_loaded(self, call: Call, candidates: Iterable[Reservation]) -> Reservation | None:
+        """Of those that the call fits. One that was made for the same class or function goes first."""
+        fitting = [each for each in candidates if self.permit(each, call)]
+        return min(
+            fitting,
+            key=lambda each: (each.call.label != call.label, sum(each.loads.values()) / each.gpus),
+            default=None,
+        )
+
+    def release_unused(self, *, is_urgent: bool) -> None:
+        """Removing a group kills its workers, so it waits until they have left. A group of the user's is theirs."""
+        now, placer = self._now(), self._cluster.placer
+        for each in list(self.by_id.values()):
+            if each.loads:
+                each.used_at = now
+            elif each.call.kind == "group" or each.call.is_detached:
+                del self.by_id[each.reserved.id]
+            elif is_urgent or now - each.used_at > _LINGER_S or placer.others_wait():
+                has_been_left = placer.is_unused(each.reserved) or now - each.used_at > _EXIT_S
+                if has_been_left:
+                    placer.remove(self.by_id.pop(each.reserved.id).reserved)

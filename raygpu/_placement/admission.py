@@ -1,0 +1,133 @@
+"""Whether a request fits the GPUs that a run may use, and if not, why. See `ports.Admission`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from ray.util.placement_group import PlacementGroup
+
+from raygpu._core import capacity
+from raygpu._core.capacity import Request
+from raygpu._core.checks import hung
+from raygpu._core.limits import Excluded
+from raygpu._core.policy import Avoided
+from raygpu._devices.mask import MASK
+from raygpu._devices.sizes import CONTEXT_ALLOWANCE, rough_size
+from raygpu._placement import allow_list, deadlock, steering
+from raygpu._placement.idle import IdleClaims
+from raygpu._placement.placer import Placer
+from raygpu._placement.usable import UsableGpus
+from raygpu._ray import job, private
+from raygpu._worker import diagnosis
+from raygpu.errors import Finding, RayGpuError, error_for, listed
+from raygpu.spec import GpuSpec
+
+_MOST_TO_DIAGNOSE = 4
+
+
+class Admission:
+    def __init__(self, spec: GpuSpec, gpus: UsableGpus, idle: IdleClaims, placer: Placer) -> None:
+        self._spec, self._gpus, self._idle, self._placer = spec, gpus, idle, placer
+        self.packing: dict[str | None, tuple[float, int | None]] = {}
+        """By model: a worker's share of a card, and its cap in bytes."""
+        self._admitted: set[tuple[Request, Avoided]] = set()
+
+    def is_queued_in_ray(self, request: Request) -> bool:
+        return capacity.units(request.gpus) in map(capacity.units, private.gpu_demand())
+
+    def refuse_deadlock(self, waiting: Sequence[tuple[PlacementGroup, Request]]) -> None:
+        deadlock.refuse(waiting, self._gpus)
+
+    def must_grow_for(self, request: Request) -> bool:
+        return bool(capacity.misfit(request, self._gpus.nodes(request))) and self._gpus.can_grow()
+
+    def claim_all(self, request: Request) -> None:
+        self._gpus.refresh()
+        self._idle.claim(request, None, wait=not self._placer.in_use)
+
+    def room_for(self, request: Request) -> int:
+        self._gpus.refresh()
+        return capacity.slots(self._gpus.nodes(request), request.bundles[0], request.selector(0), request.strategy)
+
+    def share(self, request: Request, await_card: Callable[[Request], None]) -> float:
+        """The tightest card of the request's model decides."""
+        gpus, model = self._gpus, self._gpus.model(request)
+        if model not in self.packing:
+            await_card(request)
+            self.claim_all(request)
+            slot = (self._spec.gpu_memory or 0) + CONTEXT_ALLOWANCE
+            cards = [card for node_id in gpus.surveys for card in gpus.usable_cards(node_id, request).values()]
+            room = min([c.free for c in cards if c.free and c.free >= slot] or [c.total or 0 for c in cards], default=0)
+            count = room // slot
+            self.packing[model] = (capacity.share_for(count), room // count - CONTEXT_ALLOWANCE) if count else (1, None)
+            if count > 1:  # a smaller card, on a node that joins later, would not hold as many
+                gpus.least_memory[model] = room
+                gpus.changed()
+        return self.packing[model][0]
+
+    def cap(self, request: Request) -> int | None:
+        return self.packing.get(self._gpus.model(request), (1, None))[1]
+
+    def admit(self, request: Request, copies: int | None = 1, *, wait: bool = True) -> None:
+        """The root cause comes first in the error. A cluster that can grow is not refused."""
+        if (key := (request, self._gpus.avoided)) in self._admitted:
+            return
+        # A sweep that is under way does not wait here: it claims cards as they come free.
+        self._idle.claim(request, copies, wait=wait and not self._placer.in_use)
+        if not wait:  # such a run lasts as long as its job, and nodes may have joined
+            self._gpus.refresh()
+        problem = capacity.misfit(request, self._gpus.nodes(request))
+        if problem and not (self._idle.are_too_few(request) or self._gpus.can_grow()):
+            raise self._refusal(request, problem)
+        self._admitted.add(key)
+
+    def _refusal(self, request: Request, finding: Finding) -> RayGpuError:
+        gpus = self._gpus
+        if not request.gpus or gpus.causes:
+            return error_for([*(gpus.causes if request.gpus else ()), finding])
+        gpus.survey((gpus.gpu_nodes or [node.id for node in gpus.all_nodes()])[:_MOST_TO_DIAGNOSE])
+        for each in gpus.surveys.values():
+            allow_list.verify_mask(each)
+        if not any(gpus.count(node_id) and each.machine.grant != () for node_id, each in gpus.surveys.items()):
+            machines = [each.machine for each in gpus.surveys.values()]
+            findings = [replace(diagnosis.none_in_ray(machine), node=machine.host) for machine in machines]
+            silent = [node.name for node in gpus.all_nodes() if node.id in gpus.silent]
+            findings += [replace(hung(self._spec.check_timeout_s), node=name) for name in silent]
+            return error_for(findings, no_usable_gpu=True)
+        return error_for([replace(finding, found=finding.found + self._why_fewer(request))])
+
+    def _why_fewer(self, request: Request) -> str:
+        """Why Ray has more cards than were counted."""
+        gpus, memory = self._gpus, self._spec.gpu_memory
+        owned, usable = sum(map(gpus.count, gpus.gpu_nodes)), gpus.card_count(request)
+        if owned == usable:
+            masks = {each.machine.mask for each in gpus.surveys.values()} - {None}
+            return f" Ray was started with {MASK}={masks.pop()}." if len(masks) == 1 else ""
+        is_excluding = any(isinstance(each, Excluded) for each in gpus.limits)
+        verb = "exclude_device_ids leaves" if is_excluding else "device_ids allows"
+        reasons = [f"{verb} {self._gpus.description(request) if usable else 'none'}"] if gpus.limits else []
+        reasons += [f"a card must have {rough_size(memory)}"] if memory else []
+        reasons += [f"a card must be a {model}"] if (model := gpus.model(request)) else []
+        reasons += gpus.claimed.passed_over if gpus.claimed else []
+        return f" Ray has {owned} GPUs, but {listed(reasons, 10, '; ') or 'some are faulty'}."
+
+    def shortage(self, request: Request) -> str:
+        nodes, needed, off_limits = (
+            self._gpus.nodes(request),
+            capacity.total(request.bundles),
+            self._gpus.off_limits(request),
+        )
+        free = capacity.total(node.resources for node in steering.free_nodes(nodes))
+        text = f"needed {request}; free in Ray: {capacity.bundle_text(free, [n for n in needed if ':' not in n])}"
+        if request.gpus and (off_limits.cards or off_limits.nodes):
+            text += f", but this run may use only {self._gpus.description(request)}"
+        if request.gpus and self._gpus.kept_off:
+            return f"{text}, and {listed(list(self._gpus.kept_off.values()), 4, '; ')}."
+        if self._idle.are_too_few(request):
+            return f"{text}. No more are idle."
+        if capacity.misfit(request, nodes):
+            return f"{text}. " + ("The autoscaler has to add a node." if self._gpus.can_grow() else "A node has left.")
+        if self._placer.is_steering:
+            return f"{text}. It is being placed."
+        return f"{text}. {job.gpu_holders() or 'Other work holds the rest.'}"

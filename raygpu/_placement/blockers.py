@@ -1,0 +1,76 @@
+"""Taking a bad GPU over from the task or actor that is about to leave it. See `ports.Blockers`.
+
+Ray would hand that GPU to the next task in its queue, sooner than any placement group could take it. Only a request
+that already waits in the node's own queue can come first. So idle actors ask for the same share, and the one that
+gets the bad GPU stays there.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from raygpu._core import capacity
+from raygpu._core.capacity import CardKey
+from raygpu._core.ports import Reserved
+from raygpu._ray import private
+from raygpu._ray.mailbox import on_node
+from raygpu._ray.shipping import start_helper
+
+_MOST_AT_ONCE = 32
+_IN_THE_WAY_S = 2.0  # one that has got a good GPU keeps it this long, so that the others stay in the queue
+_GIVE_UP_S = 20.0
+
+
+class _Blocker:
+    def card(self) -> CardKey:
+        return ray.get_runtime_context().get_node_id(), str(ray.get_gpu_ids()[0])
+
+
+@dataclass(eq=False)
+class _Started:
+    actor: Any
+    future: Any
+    since: float
+    share: float
+    is_in_group: bool
+    card: CardKey | None = None
+
+
+class Blockers:
+    def __init__(self) -> None:
+        self._started: list[_Started] = []
+        self._numbers = itertools.count(1)
+
+    def queue(self, cards: Collection[CardKey], share: float, inside: Reserved | None) -> None:
+        (node_id,) = {node_id for node_id, _ in cards}
+        options = on_node(node_id)
+        if inside:
+            index = next((n for n, (each, _) in enumerate(inside.bundles) if each == node_id), -1)
+            options = {"num_cpus": 0, "scheduling_strategy": PlacementGroupSchedulingStrategy(inside.group, index)}
+        free = private.free_resources().get(node_id, {}).get(f"GPU_group_{inside.id}" if inside else "GPU", 0)
+        for _ in range(min(math.ceil(capacity.units(free) / capacity.units(share)) + len(cards), _MOST_AT_ONCE)):
+            actor = start_helper(_Blocker, num_gpus=share, **options)
+            self._started.append(
+                _Started(actor, actor.call.remote("card"), time.monotonic(), share, inside is not None)
+            )
+
+    def keep(self, cards: Collection[CardKey]) -> set[CardKey]:
+        now, held = time.monotonic(), dict.fromkeys(cards, 0.0)
+        for each in list(self._started):
+            with contextlib.suppress(ray.exceptions.RayError):
+                each.card = each.card or ray.get(each.future, timeout=0)
+            if each.card in held:
+                held[each.card] += each.share * (not each.is_in_group)
+            elif not cards or now - each.since > (_IN_THE_WAY_S if each.card else _GIVE_UP_S):
+                ray.kill(each.actor)
+                self._started.remove(each)
+        return {card for card, share in held.items() if share >= 1}
