@@ -37,10 +37,17 @@ def install(values: Mapping[str, Any], *, train_in_tune: bool = False, guard_tas
         driver.flags.in_trial = functools.partial(_in_trial, driver.flags.values)
     if guard_tasks:
         driver.flags.for_tasks = {name: values[name] for name in TASK_FIELDS if name in values}
-        task_context.guards_next_job = True
+        driver.flags.guard_job, task_context.guards_next_job = _guard_job, True
     script_mask.narrow(GpuSpec(**values))
     for module, patch in _PATCHES.items():
         wrapt.register_post_import_hook(patch, module)
+
+
+def _guard_job() -> None:
+    from raygpu._driver import guarding
+
+    if spec := guarding.spec_for(True, None):
+        guarding.guard_job(spec)
 
 
 def _in_trial(values: dict[str, Any]) -> None:
@@ -83,7 +90,7 @@ def _patch_core(ray: Any) -> None:
     from raygpu._ray import private
 
     def init(original: Any, address: str | None = None, **arguments: Any) -> Any:
-        from raygpu._driver.start import start
+        from raygpu._driver.connecting import start
         from raygpu._ray.job import Selection
 
         arguments["address"] = address

@@ -8,7 +8,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
-    from raygpu._core.policy import Avoided
+    from raygpu._core.starting.policy import Avoided
 
 _MOST_PLACES = 8
 _MOST_GROUPS = 5

@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from raygpu._devices.sizes import GIB, exact_size
-from raygpu._views import frame, summary
+from raygpu._views import frame, summary, timeline
 from raygpu.errors import Finding, Outcome, printable
 from raygpu.spec import GpuSpec
 
@@ -191,6 +191,11 @@ class GpuReport(_Record):
             for attempt in (each for each in own if each.outcome == "running"):
                 attempt.outcome, attempt.end = "stopped", run.end
 
+    def _runs_in_order(self) -> list[RunRecord]:
+        """At least one, also for a report that has stored none."""
+        first = RunRecord(start=min((each.start for each in self.attempts), default=0))
+        return sorted(self.runs, key=lambda run: run.start) or [first]
+
     def summary(self) -> list[str]:
         """A few lines on the cards used, the GPU-hours, the faults met and the memory needed."""
         return summary.lines(self)
@@ -202,8 +207,6 @@ class GpuReport(_Record):
         return pandas.DataFrame(list(frame.rows(self)), columns=frame.COLUMNS)
 
     def _repr_html_(self) -> str:
-        from raygpu._views import timeline
-
         return timeline.embedded(self)
 
     def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:

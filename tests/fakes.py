@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 from raygpu import Finding, GpuSpec
 from raygpu._core.events import FROM_WORKERS, Check, Device, Fault
-from raygpu._core.policy import Avoided
-from raygpu._core.record import Record
+from raygpu._core.recording.record import Record
 from raygpu._core.session import Session
+from raygpu._core.starting.policy import Avoided
 from raygpu._devices.nvml import Card
 from raygpu.errors import error_for
 

@@ -12,8 +12,8 @@ import fakes
 from raygpu import Finding, GpuSpec
 from raygpu._core.capacity import Node, Request
 from raygpu._core.events import Check, Device, Failed, Load, NodeReading, Said, Shortfall, Usage, Use, Warned
+from raygpu._core.libraries.trial_actors import TrialActors
 from raygpu._core.session import Session
-from raygpu._core.trial_actors import TrialActors
 from raygpu._devices.nvml import Card, Holder
 
 MIB = 1 << 20

@@ -4,9 +4,9 @@ import pytest
 from fakes import World
 
 from raygpu import RayGpuError
-from raygpu._core.algorithm_roles import AlgorithmRoles
 from raygpu._core.capacity import one_card
 from raygpu._core.events import Failed
+from raygpu._core.libraries.algorithm_roles import AlgorithmRoles
 
 ONE = one_card()
 

@@ -26,12 +26,13 @@ from raygpu._core.plan import CheckSettings
 from raygpu._devices import nvml
 from raygpu._devices.machine import Machine
 from raygpu._devices.nvml import Card, Inventory
-from raygpu._worker import diagnosis, variables, wheels
+from raygpu._worker.checking.cuda_check import CudaCheck
+from raygpu._worker.checking.probe import Build, Failure
+from raygpu._worker.checking.watchdog import watchdog
 from raygpu._worker.context import context
-from raygpu._worker.cuda_check import CudaCheck
-from raygpu._worker.probe import Build, Failure
-from raygpu._worker.usage import Meter
-from raygpu._worker.watchdog import watchdog
+from raygpu._worker.diagnosing import diagnosis, wheels
+from raygpu._worker.watching import variables
+from raygpu._worker.watching.usage import Meter
 
 HOLDER = {"foreign": [{"pid": 4242, "mib": 12000}]}
 OLD = {"cuda_driver_version": 12020, "driver_version": "535.104.05"}
@@ -361,7 +362,7 @@ def test_the_drivers_check_computes_in_a_process_that_has_no_torch(sim, python):
 import contextlib, sys
 sys.modules["torch"] = None
 from raygpu._core.plan import CheckSettings
-from raygpu._worker import probe
+from raygpu._worker.checking import probe
 print([each.text for each in probe.probe([0, 1], CheckSettings(library="driver"), contextlib.nullcontext)])
 """
     sim.machine([{}, {"kernel": "wrong_result"}])

@@ -137,7 +137,7 @@ def test_a_driver_that_hangs_in_nvml_is_timed_out_before_ray_starts(sim, monkeyp
 
 
 def test_missing_nvml_fields_fail_no_working_card(sim, monkeypatch):
-    from raygpu._worker.doctor import of_this_machine
+    from raygpu._worker.checking.doctor import of_this_machine
 
     def unsupported(*_):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from raygpu import Finding
-from raygpu._core.policy import Blame, Decision, Policy
+from raygpu._core.starting.policy import Blame, Decision, Policy
 from raygpu.errors import FAULTS, Scope
 
 CARDS = [("node", str(number)) for number in range(3)]

@@ -1,6 +1,7 @@
 """Every private name of Ray's or torch's that the source uses is on one of the lists of hooks."""
 
 import ast
+import graphlib
 import importlib
 import inspect
 import re
@@ -82,3 +83,19 @@ def test_the_scan_finds_each_way_of_using_one():
     source = "from ray._private.a import first\ntrial._second\ngetattr(trial, '_third')\nTuner(_fourth=1)"
     found = unlisted({**SOURCES, ROOT / "raygpu" / "new.py": ast.parse(source)})
     assert [name for file, name in found if file == "new.py"] == ["_fourth", "_second", "_third", "first"]
+
+
+def test_no_module_is_part_of_an_import_cycle():
+    """Imports inside functions count too. Those for type checking alone do not, as they never run."""
+
+    def imported(node):
+        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("raygpu"):
+            yield from ({f"{node.module}.{each.name}"} & trees.keys() or {node.module} for each in node.names)
+        elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+            for child in ast.iter_child_nodes(node):
+                yield from imported(child)
+
+    trees = {".".join(path.relative_to(ROOT).with_suffix("").parts): tree for path, tree in SOURCES.items()}
+    graph = {name: set().union(*imported(tree)) for name, tree in trees.items()}
+    assert "raygpu._driver.tasks" in graph["raygpu._driver.guarding"]
+    graphlib.TopologicalSorter(graph).prepare()

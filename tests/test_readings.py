@@ -17,14 +17,14 @@ from testbed import MIB
 from workloads import compute, until
 
 from raygpu._core.capacity import one_card
-from raygpu._core.columns import result_columns
 from raygpu._core.events import Check, Device, Figures, Reading, Readings, Usage, Use, Warned
-from raygpu._core.history import Series
 from raygpu._core.plan import Plan
+from raygpu._core.recording.columns import result_columns
+from raygpu._core.recording.history import Series
 from raygpu._devices import activity, nvml
 from raygpu._devices.nvml import Card, Level
 from raygpu._devices.sizes import GIB
-from raygpu._worker.monitor import Call, Monitor
+from raygpu._worker.watching.monitor import Call, Monitor
 
 BUSY = "import torch; torch.cuda._sleep(1); print(flush=True); torch.cuda._sleep(10**12)"
 

@@ -6,7 +6,7 @@ from fakes import World
 from raygpu import Finding
 from raygpu._core.capacity import Request
 from raygpu._core.events import AskedForCheckpoint, Failed, Sample, Signs, Usage, Use, Warned
-from raygpu._core.restarts import NextStep
+from raygpu._core.mid_run.restarts import NextStep
 from raygpu._devices.health import SLOWDOWN
 
 IN_NCCL = ('File "/lib/torch/distributed/distributed_c10d.py", line 1 in barrier',)

@@ -305,7 +305,7 @@ def test_lightgbm_is_pinned_and_checked_without_torch_and_has_to_name_its_device
 def test_only_a_first_model_on_the_cpu_is_refused(sim, package):
     import numpy
 
-    from raygpu._worker import boosters
+    from raygpu._worker.libraries import boosters
 
     library = importlib.import_module(package)
     data = getattr(library, "DMatrix" if package == "xgboost" else "Dataset")(numpy.eye(4), [0, 1, 0, 1])

@@ -11,7 +11,7 @@ from raygpu._core.plan import Plan
 from raygpu._devices import mask
 from raygpu._devices.nvml import Card
 from raygpu._devices.sizes import CONTEXT_ALLOWANCE
-from raygpu._worker import explanations
+from raygpu._worker.diagnosing import explanations
 
 pytestmark = pytest.mark.gpu
 

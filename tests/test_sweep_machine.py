@@ -10,9 +10,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from raygpu._core.capacity import one_card
 from raygpu._core.events import AskedForCheckpoint, Failed, Said, Sample, Usage, Use
+from raygpu._core.libraries.trial_actors import TrialActors
 from raygpu._core.limits import allows
 from raygpu._core.plan import Work
-from raygpu._core.trial_actors import TrialActors
 from raygpu._devices.nvml import Card
 
 ONE = one_card()

@@ -14,7 +14,7 @@ from raygpu._core.capacity import Node, OffLimits, PoolShape, Request
 from raygpu._core.events import Check, Device, Fault, Said, Usage, Use, Warned
 from raygpu._core.limits import allows
 from raygpu._core.ports import Reserved
-from raygpu._core.record import Record
+from raygpu._core.recording.record import Record
 from raygpu._core.session import Session
 from raygpu._core.tasks import pools
 from raygpu._core.tasks.guard import Guard

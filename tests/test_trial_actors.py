@@ -7,7 +7,7 @@ from sweep_model import Gpu, Model, Trial
 from raygpu import Finding
 from raygpu._core.capacity import Request, one_card
 from raygpu._core.events import Failed, Said, Warned
-from raygpu._core.trial_actors import TrialActors
+from raygpu._core.libraries.trial_actors import TrialActors
 
 ONE = one_card()
 

@@ -18,9 +18,10 @@ from raygpu._core.events import Check, Device, Failed, Sample, Signs, Usage
 from raygpu._core.plan import CheckSettings, Plan
 from raygpu._devices import nvml
 from raygpu._devices.health import Health
-from raygpu._worker import from_outside, stack
-from raygpu._worker.explanations import explain
-from raygpu._worker.monitor import Call, Monitor
+from raygpu._worker.checking import from_outside
+from raygpu._worker.diagnosing.explanations import explain
+from raygpu._worker.watching import stack
+from raygpu._worker.watching.monitor import Call, Monitor
 
 
 def checked(gpus=1):

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Protocol
 
 from raygpu._core.capacity import Request
-from raygpu._core.checks import Checks
 from raygpu._core.events import (
     FROM_WORKERS,
     AskedForCheckpoint,
@@ -24,14 +23,15 @@ from raygpu._core.events import (
     VariableSet,
     WorkerEvent,
 )
+from raygpu._core.mid_run.recovery import Recovery
+from raygpu._core.mid_run.restarts import Cause
+from raygpu._core.mid_run.running import Running, Worker
 from raygpu._core.packing.slots import Grant
+from raygpu._core.packing.sweep import Sweep
 from raygpu._core.plan import Launch
 from raygpu._core.ports import Clock, Cluster
-from raygpu._core.readmission import Readmission
-from raygpu._core.recovery import Recovery
-from raygpu._core.restarts import Cause
-from raygpu._core.running import Running, Worker
-from raygpu._core.sweep import Sweep
+from raygpu._core.starting.checks import Checks
+from raygpu._core.starting.readmission import Readmission
 from raygpu._core.tasks.messages import CallEvent
 from raygpu.errors import RayGpuError, error_for
 from raygpu.spec import GpuSpec

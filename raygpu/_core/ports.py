@@ -12,7 +12,7 @@ from raygpu._core.capacity import Bundle, CardKey, Node, OffLimits, Request
 from raygpu._core.events import Check, Fault, NodeReading
 from raygpu._core.limits import Limit
 from raygpu._core.plan import CheckSettings, Plan
-from raygpu._core.policy import Avoided
+from raygpu._core.starting.policy import Avoided
 from raygpu._core.tasks.messages import Process
 from raygpu._devices.nvml import Card
 from raygpu.errors import Finding

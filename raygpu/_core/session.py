@@ -11,18 +11,18 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from raygpu._core.advice import Advice
 from raygpu._core.capacity import Request, one_card
 from raygpu._core.events import FROM_SESSION, Check, Emit, Mailbox, Said, Warned
 from raygpu._core.inbox import Calls, Inbox
-from raygpu._core.next_steps import NextSteps
+from raygpu._core.mid_run.next_steps import NextSteps
+from raygpu._core.mid_run.restarts import NextStep
+from raygpu._core.packing.sweep import Sweep
 from raygpu._core.plan import MEASURED_SHARE, STALL_WARNING_S, CheckSettings, Launch, Library, Plan
-from raygpu._core.policy import Policy
 from raygpu._core.ports import Clock, Cluster
-from raygpu._core.readmission import Readmission
-from raygpu._core.restarts import NextStep
-from raygpu._core.sweep import Sweep
-from raygpu._core.verdicts import Verdicts
+from raygpu._core.starting.advice import Advice
+from raygpu._core.starting.policy import Policy
+from raygpu._core.starting.readmission import Readmission
+from raygpu._core.starting.verdicts import Verdicts
 from raygpu._core.waiting import Waiting
 from raygpu.errors import Finding, RayGpuError, Scope
 from raygpu.spec import GpuSpec

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from raygpu._core.capacity import Request
 from raygpu._core.events import Emit, Said
 from raygpu._core.ports import Clock, Cluster, Group
-from raygpu._core.readmission import Readmission
+from raygpu._core.starting.readmission import Readmission
 from raygpu.errors import fault
 
 BUSY_FIX = "see what holds them (`ray status`, `nvidia-smi`), ask for less, or raise wait_timeout_s."

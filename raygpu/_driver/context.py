@@ -34,6 +34,8 @@ class Flags:
     installed: bool = False
     for_tasks: dict[str, Any] | None = None
     """Those that apply to plain tasks and actors, if they are to be guarded."""
+    guard_job: Callable[[], None] | None = None
+    """What turns that guard on, once Ray has started."""
     inherited: dict[str, str | None] = field(default_factory=dict)
     """The mask and the order as they were, before --device-ids narrowed them for the script."""
     _told: set[str] = field(default_factory=set)

@@ -17,9 +17,10 @@ from raygpu._placement import allow_list, holding
 from raygpu._placement.inventory import NodeCards, survey
 from raygpu._ray import hooks, private
 from raygpu._ray.shipping import call_on
-from raygpu._worker import diagnosis, doctor
-from raygpu._worker.doctor import NodeHealth, Progress
-from raygpu._worker.probe import Build
+from raygpu._worker.checking import doctor
+from raygpu._worker.checking.doctor import NodeHealth, Progress
+from raygpu._worker.checking.probe import Build
+from raygpu._worker.diagnosing import diagnosis
 from raygpu.errors import Finding, RayGpuError, listed
 
 _START_S = 120.0  # for a worker to start and import torch

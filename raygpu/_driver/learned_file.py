@@ -7,8 +7,8 @@ import time
 from typing import Any
 
 from raygpu._core.packing.learned import FILE_NAME, Learned
+from raygpu._core.packing.sweep import Sweep
 from raygpu._core.session import Session
-from raygpu._core.sweep import Sweep
 from raygpu._driver.report_file import WholeFile
 
 _SAVE_S = 5.0

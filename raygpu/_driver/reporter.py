@@ -13,7 +13,7 @@ import ray
 
 import raygpu
 from raygpu._core.events import Said, SessionEvent, Warned
-from raygpu._core.record import Record
+from raygpu._core.recording.record import Record
 from raygpu._driver.metrics import Metrics
 from raygpu._driver.report_file import ReportFile, as_json
 from raygpu._log import say

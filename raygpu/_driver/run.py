@@ -19,7 +19,7 @@ from raygpu._core.capacity import Request
 from raygpu._core.events import FROM_SESSION, Warned
 from raygpu._core.session import Session
 from raygpu._devices import nvml
-from raygpu._driver import start
+from raygpu._driver import connecting
 from raygpu._driver.context import driver
 from raygpu._driver.reporter import Reporter
 from raygpu._driver.settings import Settings
@@ -43,7 +43,7 @@ class Run:
     def __init__(self, settings: Settings, *, is_of_tasks: bool = False) -> None:
         self.settings, self.spec = settings, settings.spec
         self.reporter = Reporter(self.spec)
-        of_init = start.selection_of_init()
+        of_init = connecting.selection_of_init()
         self._inherited = None if of_init else settings.earlier_selection
         if selection := of_init or self._inherited:
             self.reporter.report.init_spec = GpuSpec(**vars(selection))
@@ -61,10 +61,10 @@ class Run:
             self.on_close.callback(driver.open_runs.pop, self)
 
     def connect(self, mailbox: Mailbox | None = None) -> Session:
-        start.ensure_running(self.spec)
+        connecting.ensure_running(self.spec)
         if mailbox is None:
             _close_dropped()
-        self._connection = start.connection()
+        self._connection = connecting.connection()
         self._mailbox = mailbox or Mailbox()
         self.in_ray.callback(self._mailbox.close)
         gpus = UsableGpus(self.spec, DriverMask.here(driver.flags.inherited), driver.task_pids, self._inherited)
@@ -114,7 +114,7 @@ class Run:
     @property
     def is_live(self) -> bool:
         """Whether the Ray that this run began on is still there. When it goes, so does all that the run held."""
-        return ray.is_initialized() and self._connection == start.connection()
+        return ray.is_initialized() and self._connection == connecting.connection()
 
     def refuse_waiting_for_ourselves(self, request: Request) -> None:
         """Running a notebook's cell again must not wait for ever on the algorithm that it made last time."""

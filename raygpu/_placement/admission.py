@@ -9,9 +9,9 @@ from ray.util.placement_group import PlacementGroup
 
 from raygpu._core import capacity
 from raygpu._core.capacity import Request
-from raygpu._core.checks import hung
 from raygpu._core.limits import Excluded
-from raygpu._core.policy import Avoided
+from raygpu._core.starting.checks import hung
+from raygpu._core.starting.policy import Avoided
 from raygpu._devices.mask import MASK
 from raygpu._devices.sizes import CONTEXT_ALLOWANCE, rough_size
 from raygpu._placement import allow_list, deadlock, steering
@@ -19,7 +19,7 @@ from raygpu._placement.idle import IdleClaims
 from raygpu._placement.placer import Placer
 from raygpu._placement.usable import UsableGpus
 from raygpu._ray import job, private
-from raygpu._worker import diagnosis
+from raygpu._worker.diagnosing import diagnosis
 from raygpu.errors import Finding, RayGpuError, error_for, listed
 from raygpu.spec import GpuSpec
 

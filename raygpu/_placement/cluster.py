@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from raygpu._core import capacity
 from raygpu._core.capacity import CardKey, Request
 from raygpu._core.events import Emit
-from raygpu._core.policy import Avoided
+from raygpu._core.starting.policy import Avoided
 from raygpu._devices.ids import Ids
 from raygpu._placement.admission import Admission
 from raygpu._placement.blockers import Blockers

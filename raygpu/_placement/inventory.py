@@ -15,7 +15,7 @@ from raygpu._devices.nvml import Card
 from raygpu._log import say
 from raygpu._ray import private
 from raygpu._ray.shipping import call_on
-from raygpu._worker import numbering
+from raygpu._worker.checking import numbering
 from raygpu.errors import listed
 
 _NOTICE_S = 30

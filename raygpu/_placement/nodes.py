@@ -1,4 +1,7 @@
-"""Reaching a worker's node in mid-run. The tasks hold no resource, so they run while the cards are still reserved."""
+"""What is done on a node beside its workers: reading NVML, testing GPUs, and ending processes.
+
+The tasks and actors for that hold no resource, so they run while the GPUs are reserved.
+"""
 
 from __future__ import annotations
 
@@ -13,18 +16,72 @@ import ray
 from ray.util.placement_group import PlacementGroup
 
 from raygpu._core.capacity import CardKey
-from raygpu._core.events import Check, Fault
+from raygpu._core.events import Check, Fault, NodeReading
 from raygpu._core.plan import CheckSettings, Plan
 from raygpu._core.tasks.messages import Process
+from raygpu._devices import nvml
 from raygpu._devices.nvml import Card
-from raygpu._placement import holding, watch
+from raygpu._placement import holding
 from raygpu._placement.inventory import wait_for
-from raygpu._ray.shipping import call_in, call_on
+from raygpu._ray import private
+from raygpu._ray.mailbox import on_node
+from raygpu._ray.shipping import call_in, call_on, start_helper
 from raygpu._worker import check as worker
-from raygpu._worker import from_outside
+from raygpu._worker.checking import from_outside
 
 _START_S = 120.0  # for a worker to start and import torch
 _ANSWER_S = 20.0
+_EVERY_S, _LINGER_S = 1.0, 30.0
+_HOST_RESERVE = 0.1  # Ray kills workers when 95% of a node's memory is in use
+
+
+def _read(node_id: str, cards: Mapping[str, Card]) -> NodeReading:
+    """On the node. `cards` go by Ray's id."""
+    now, (total, used) = time.time(), private.host_memory()
+    readings = {ray_id: (nvml.refreshed(card), nvml.utilization(card)) for ray_id, card in cards.items()}
+    return NodeReading(node_id, now, readings, int(total * (1 - _HOST_RESERVE)) - used)
+
+
+def _cards_by_node(cards: Mapping[CardKey, Card]) -> dict[str, dict[str, Card]]:
+    nodes: dict[str, dict[str, Card]] = defaultdict(dict)
+    for (node_id, ray_id), card in cards.items():
+        nodes[node_id][ray_id] = card
+    return nodes
+
+
+class _Reader:
+    read = staticmethod(_read)
+
+
+class Watch:
+    def __init__(self) -> None:
+        self._actors: dict[str, Any] = {}
+        self._futures: dict[str, Any] = {}
+        self._asked_at: dict[str, float] = {}
+        self._next = 0.0
+
+    def __call__(self, cards: Mapping[CardKey, Card]) -> list[NodeReading]:
+        """Have these cards read, and return the readings that have come in since the last call."""
+        futures, readings = list(self._futures.values()), []
+        done = ray.wait(futures, num_returns=len(futures), timeout=0)[0] if futures else []
+        for node_id in [each for each, future in self._futures.items() if future in done]:
+            with contextlib.suppress(ray.exceptions.RayError):
+                readings.append(ray.get(self._futures.pop(node_id)))
+        if cards and time.monotonic() >= self._next:
+            self._next = time.monotonic() + _EVERY_S
+            for node_id, its in _cards_by_node(cards).items():
+                self._asked_at[node_id] = time.monotonic()
+                if node_id not in self._actors:
+                    self._actors[node_id] = start_helper(_Reader, max_restarts=-1, **on_node(node_id))
+                if node_id not in self._futures:
+                    self._futures[node_id] = self._actors[node_id].call.remote("read", node_id, its)
+        for node_id in [each for each in self._actors if time.monotonic() - self._asked_at[each] > _LINGER_S]:
+            ray.kill(self._actors.pop(node_id))
+        return readings
+
+    def close(self) -> None:
+        while self._actors:
+            ray.kill(self._actors.popitem()[1])
 
 
 def _by_node(workers: Sequence[Check | Process]) -> dict[str, list[Check | Process]]:
@@ -60,10 +117,10 @@ class Nodes:
 
     def __init__(self) -> None:
         self.driver = ray.get_runtime_context().get_node_id(), os.getpid()
-        self.watch = watch.Watch()
+        self.watch = Watch()
 
     def read(self, cards: Mapping[CardKey, Card]) -> dict[CardKey, Card]:
-        futures = {node_id: call_on(node_id, watch.read, node_id, its) for node_id, its in watch.by_node(cards).items()}
+        futures = {node_id: call_on(node_id, _read, node_id, its) for node_id, its in _cards_by_node(cards).items()}
         wait_for(futures, _ANSWER_S)
         readings = filter(None, map(_answer, futures.values()))
         return {(each.node_id, ray_id): card for each in readings for ray_id, (card, _) in each.cards.items()}

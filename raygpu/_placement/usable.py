@@ -13,7 +13,7 @@ import ray
 from raygpu._core import capacity
 from raygpu._core.capacity import CardKey, Node, OffLimits, Request
 from raygpu._core.limits import Excluded, Limit, allows
-from raygpu._core.policy import Avoided
+from raygpu._core.starting.policy import Avoided
 from raygpu._devices.ids import Ids
 from raygpu._devices.machine import is_model
 from raygpu._devices.mask import MASK

@@ -18,9 +18,9 @@ from typing import NoReturn
 
 import ray
 
-from raygpu._core.checks import COMPUTES_WRONGLY
 from raygpu._core.events import FROM_WORKERS, Check, Failed, Fault, WorkerEvent, fault_at
 from raygpu._core.plan import Library, Plan
+from raygpu._core.starting.checks import COMPUTES_WRONGLY
 from raygpu._core.tasks.messages import Began, InDoubt, Instructions, Repeated, Verdict
 from raygpu._devices.libraries import GPU_LIBRARIES
 from raygpu._devices.nvml import REPORT_CARD
@@ -29,9 +29,11 @@ from raygpu._tasks import reuse, to_driver
 from raygpu._tasks.checked import drop_own_frames
 from raygpu._tasks.context import context
 from raygpu._worker import check as worker
-from raygpu._worker import diagnosis, driver_api, probe, wheels, work
+from raygpu._worker import work
+from raygpu._worker.checking import driver_api, probe
+from raygpu._worker.checking.cuda_check import CudaCheck
 from raygpu._worker.context import context as worker_context
-from raygpu._worker.cuda_check import CudaCheck
+from raygpu._worker.diagnosing import diagnosis, wheels
 from raygpu.errors import Finding, Outcome, RayGpuError, error_for
 
 _CHECK_EVERY_S = 1.0  # short calls of one function, in a process that Ray reuses, share a check for this long

@@ -12,7 +12,7 @@ from raygpu._devices import libcuda
 from raygpu._ray import private
 from raygpu._tasks import to_driver
 from raygpu._tasks.context import context
-from raygpu._worker import assignment, numbering
+from raygpu._worker.checking import assignment, numbering
 from raygpu._worker.context import context as worker_context
 from raygpu.errors import RayGpuError, fault
 

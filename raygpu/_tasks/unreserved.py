@@ -52,7 +52,7 @@ def watch() -> None:
 
 def _allowed_ids() -> list[str] | None:
     """Ray's ids on this node. None if the job names no cards, or NVML shows none."""
-    from raygpu._worker import unreserved
+    from raygpu._worker.watching import unreserved
 
     chosen = job.of_job()
     return unreserved.allowed_ids(chosen.limits, idle_only=chosen.device_ids == "idle") if chosen else None
@@ -87,7 +87,7 @@ class _Watch:
             self._woken.clear()
             with contextlib.suppress(Exception):
                 if libcuda.is_loaded() and not self._has_reserved():
-                    from raygpu._worker import unreserved
+                    from raygpu._worker.watching import unreserved
 
                     if unreserved.computes():
                         self._is_over = True

@@ -50,10 +50,7 @@ def embedded(record: GpuReport) -> str:
 
 
 def page(record: GpuReport, title: str) -> str:
-    from raygpu.report import RunRecord
-
-    runs = sorted(record.runs, key=lambda run: run.start)
-    runs = runs or [RunRecord(start=min((each.start for each in record.attempts), default=0))]
+    runs = record._runs_in_order()
     starts = [run.start for run in runs]
     by_run: dict[int, list[Attempt]] = defaultdict(list)
     for attempt in sorted(record.attempts, key=lambda each: each.start):

@@ -21,11 +21,14 @@ from raygpu._devices import nvml
 from raygpu._devices.environment import set_variables
 from raygpu._devices.mask import MASK
 from raygpu._ray import private
-from raygpu._worker import assignment, launchers, numbering, probe, unreserved, variables, work
+from raygpu._worker import work
+from raygpu._worker.checking import assignment, numbering, probe
+from raygpu._worker.checking.cuda_check import CudaCheck
+from raygpu._worker.checking.watchdog import watchdog
 from raygpu._worker.context import Passed, context
-from raygpu._worker.cuda_check import CudaCheck
-from raygpu._worker.monitor import Monitor
-from raygpu._worker.watchdog import watchdog
+from raygpu._worker.libraries import launchers
+from raygpu._worker.watching import unreserved, variables
+from raygpu._worker.watching.monitor import Monitor
 from raygpu.errors import RayGpuError
 
 _THREAD = "a thread"

@@ -12,8 +12,8 @@ from raygpu._core.plan import Plan
 if TYPE_CHECKING:
     from raygpu._core.session import Session
     from raygpu._devices.machine import Machine
-    from raygpu._worker.monitor import Monitor
-    from raygpu._worker.variables import Watch
+    from raygpu._worker.watching.monitor import Monitor
+    from raygpu._worker.watching.variables import Watch
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from raygpu._core.columns import result_columns
+from raygpu._core.recording.columns import result_columns
 from raygpu._worker.context import context
-from raygpu._worker.monitor import Call, Tell
+from raygpu._worker.watching.monitor import Call, Tell
 from raygpu.errors import Outcome
 
 

@@ -20,7 +20,7 @@ from raygpu.errors import FAULTS, Finding, RayGpuError, describe, listed
 
 if TYPE_CHECKING:
     from raygpu._devices.ids import Ids
-    from raygpu._worker.doctor import NodeHealth, Progress
+    from raygpu._worker.checking.doctor import NodeHealth, Progress
 
 _CONNECT_S = 5
 _HEADER = ("GPU", "CUDA", "UUID", "Model", "Free", "Held by", "Verdict")
@@ -51,7 +51,7 @@ def doctor(device_ids: Ids | None, address: str | None, check_timeout_s: float, 
 
     The exit status is 0 when all is usable, and 1 when not.
     """
-    from raygpu._worker import doctor
+    from raygpu._worker.checking import doctor
 
     findings: list[Finding] = []
     notes: list[str] = []

@@ -15,11 +15,11 @@ from dataclasses import replace
 
 import ray
 
-from raygpu._core.algorithm_roles import AlgorithmRoles
 from raygpu._core.capacity import Request, one_card, with_accelerator
-from raygpu._core.checks import crashed
 from raygpu._core.events import Check, Device, Fault, Figures, WorkerEvent
+from raygpu._core.libraries.algorithm_roles import AlgorithmRoles
 from raygpu._core.plan import Launch, Plan
+from raygpu._core.starting.checks import crashed
 from raygpu._devices import libcuda
 from raygpu._devices.environment import set_variables
 from raygpu._devices.ids import MAX_IDS, Ids
@@ -30,12 +30,12 @@ from raygpu._driver.context import driver
 from raygpu._driver.run import Run, held_by_lasting_runs
 from raygpu._placement import holding
 from raygpu._ray import private
-from raygpu._worker import assignment, numbering, probe
 from raygpu._worker import check as worker
+from raygpu._worker.checking import assignment, numbering, probe
+from raygpu._worker.checking.cuda_check import CudaCheck
 from raygpu._worker.context import context
-from raygpu._worker.cuda_check import CudaCheck
-from raygpu._worker.monitor import Monitor
-from raygpu._worker.usage import EARLY_REPORTS
+from raygpu._worker.watching.monitor import Monitor
+from raygpu._worker.watching.usage import EARLY_REPORTS
 from raygpu.errors import Outcome, RayGpuError, error_for, fault
 from raygpu.rllib._config import RoleResources
 

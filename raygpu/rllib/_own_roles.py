@@ -10,17 +10,17 @@ from typing import Any
 
 import ray
 
-from raygpu._core.algorithm_roles import AlgorithmRoles, Failure
 from raygpu._core.capacity import Request, with_accelerator
-from raygpu._core.columns import result_columns
+from raygpu._core.libraries.algorithm_roles import AlgorithmRoles, Failure
 from raygpu._core.plan import Launch, Plan
+from raygpu._core.recording.columns import result_columns
 from raygpu._driver.context import driver
 from raygpu._driver.listener import Listener
 from raygpu._driver.run import Run
 from raygpu._driver.settings import conflict
 from raygpu._worker.context import Passed, context
 from raygpu._worker.current_device import calling
-from raygpu._worker.monitor import Call
+from raygpu._worker.watching.monitor import Call
 from raygpu.errors import RayGpuError, describe
 from raygpu.rllib._config import RoleResources
 from raygpu.rllib._local import LocalLearner

@@ -24,8 +24,9 @@ from raygpu._core.plan import Launch
 from raygpu._core.session import Session
 from raygpu._ray import hooks
 from raygpu._ray.shipping import shipped
-from raygpu._worker import train_function, work
+from raygpu._worker import work
 from raygpu._worker.context import context
+from raygpu._worker.libraries import train_function
 from raygpu.errors import RayGpuError
 from raygpu.train import _false_alarms, _private
 from raygpu.train._scaling import request_for, shared_ranks

@@ -16,10 +16,10 @@ from ray.exceptions import RayTaskError
 from ray.tune.experiment import Trial
 from ray.tune.utils import flatten_dict
 
-from raygpu._core.columns import DEVICE, KEYS, result_columns
 from raygpu._core.events import Check, WorkerEvent
+from raygpu._core.libraries.trial_actors import Stage, TrialActors
 from raygpu._core.plan import Launch
-from raygpu._core.trial_actors import Stage, TrialActors
+from raygpu._core.recording.columns import DEVICE, KEYS, result_columns
 from raygpu._driver.context import driver
 from raygpu._driver.learned_file import LearnedFile
 from raygpu._driver.run import Run

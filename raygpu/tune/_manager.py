@@ -12,8 +12,8 @@ from ray.air.execution.resources.placement_group import PlacementGroupAcquiredRe
 from ray.air.execution.resources.resource_manager import ResourceManager
 
 from raygpu._core.capacity import Request
+from raygpu._core.packing.sweep import Sweep
 from raygpu._core.plan import Launch
-from raygpu._core.sweep import Sweep
 from raygpu._placement.placer import Placer
 from raygpu.tune._resources import as_request
 from raygpu.tune._trial import checked

@@ -15,13 +15,13 @@ from ray.tune.experiment import Trial
 from ray.tune.stopper import TimeoutStopper
 
 from raygpu._core.capacity import Request, one_card
+from raygpu._core.packing.sweep import Sweep
 from raygpu._core.plan import Launch, Work
-from raygpu._core.sweep import Sweep
 from raygpu._driver.context import driver
 from raygpu._driver.explicit_zero import RLLIB_MARK
 from raygpu._driver.run import Run
 from raygpu._ray import hooks
-from raygpu._worker import nesting
+from raygpu._worker.libraries import nesting
 from raygpu.tune import _private, _resources
 from raygpu.tune._manager import Resources
 from raygpu.tune._restoring import REFUSING_STATE

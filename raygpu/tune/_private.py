@@ -61,6 +61,6 @@ OPTIONAL = ("_time_attr", "_base_scheduler", "_stoppers")
 
 
 def require_checkpoint_attribute() -> None:
-    """`_worker/tune_function.py` goes by this attribute to see that a function asks for its checkpoint."""
+    """`_worker/libraries/tune_trial.py` goes by this attribute to see that a function asks for its checkpoint."""
     if "loaded_checkpoint" not in inspect.unwrap(hooks.find("ray.tune:get_checkpoint")).__code__.co_names:
         raise hooks.unsupported("this Ray's get_checkpoint does not read its session's loaded_checkpoint.")

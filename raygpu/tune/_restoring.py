@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow.fs
 from ray.tune import Experiment, RunConfig
 
-from raygpu._core.columns import DEVICE
+from raygpu._core.recording.columns import DEVICE
 from raygpu._driver.context import driver
 from raygpu._driver.report_file import ReportFile
 from raygpu._driver.settings import ALLOW_LISTS

@@ -10,9 +10,10 @@ from ray.tune.trainable import FunctionTrainable
 
 from raygpu._ray.shipping import named_like, shipped, shipped_before_its_base
 from raygpu._worker import check as worker
-from raygpu._worker import tune_function, work
-from raygpu._worker.reuse import Leftovers
-from raygpu._worker.usage import EARLY_REPORTS
+from raygpu._worker import work
+from raygpu._worker.libraries import tune_trial
+from raygpu._worker.libraries.tune_trial import Leftovers
+from raygpu._worker.watching.usage import EARLY_REPORTS
 from raygpu.errors import RayGpuError
 from raygpu.tune._resources import is_algorithm
 
@@ -31,7 +32,7 @@ def checked(trainable: Any) -> Any:
     """
     check, check_failed, post = shipped(worker.check), shipped(worker.CheckFailed), shipped(worker.post)
     call, finish, end_trial = shipped(work.call), shipped(work.finish), shipped(work.end_trial)
-    watch_checkpoints, doubts_card = shipped(tune_function.watch_checkpoints), shipped(work.doubts_card)
+    watch_checkpoints, doubts_card = shipped(tune_trial.watch_checkpoints), shipped(work.doubts_card)
     raygpu_error, give_up = shipped(RayGpuError), shipped(worker.give_up)
     base: Any = trainable
     if is_algorithm(trainable):

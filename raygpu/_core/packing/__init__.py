@@ -1,1 +1,1 @@
-"""Which card each trial of a sweep goes to, and how much of it the trial gets. All of it is pure."""
+"""Which card each trial of a sweep goes to, and how much of it the trial gets."""

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from raygpu._core.capacity import Node, Request
 from raygpu._core.events import Shortfall
 from raygpu._core.packing.occupancy import CardState, Occupancy
-from raygpu._core.packing.sizes import Sizes
-from raygpu._core.packing.slots import Grant, Slot
+from raygpu._core.packing.slots import Grant, Sizes, Slot
 from raygpu._devices.sizes import CONTEXT_ALLOWANCE, MIB
 
 HEADROOM, _LEAST_HEADROOM = 1.25, 64 * MIB

@@ -1,9 +1,10 @@
-"""One trial's place on a card, and what has been measured of it."""
+"""One trial's place on a card, and what has been measured of it and of earlier trials. Sizes are in bytes."""
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from raygpu._core.capacity import CardKey, Request
@@ -13,6 +14,39 @@ from raygpu._devices.sizes import MIB
 _STEADY_S = 2.0
 _NOISE = 0.02
 _OTHER_LIBRARY = 64 * MIB  # what is more than that outside torch is work, not a context that has grown
+_LATEST = 32
+_OUTLIERS = 8  # one trial in this many may be larger than expected: its restart costs less than room for all would
+
+
+@dataclass
+class Sizes:
+    on_card: dict[Hashable, int] = field(default_factory=dict)
+    growths: dict[Hashable, float] = field(default_factory=dict)
+    """By what factor trials have grown after they had seemed to be at their peak."""
+    on_host: dict[Hashable, int] = field(default_factory=dict)
+    expected: int | None = None
+    """None until a trial has been measured."""
+    typical: int = 0
+
+    def note(self, unit: Hashable, size: int, *, growth: float = 1, on_host: int = 0) -> None:
+        for values, value in ((self.on_card, size), (self.growths, growth), (self.on_host, on_host)):
+            values[unit] = max(values.pop(unit, 0), value)  # type: ignore[assignment]
+            if len(values) > _LATEST:
+                del values[next(iter(values))]
+        ordered = sorted(self.on_card.values())
+        self.expected, self.typical = ordered[-1 - len(ordered) // _OUTLIERS], statistics.median_low(ordered)
+
+    @property
+    def smallest(self) -> int:
+        return min(self.on_card.values(), default=0)
+
+    @property
+    def growth(self) -> float:
+        return max(self.growths.values(), default=1)
+
+    @property
+    def host_memory(self) -> int:
+        return max(self.on_host.values(), default=0)
 
 
 class Grant(NamedTuple):

@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 
 from raygpu._core import capacity
 from raygpu._core.capacity import CardKey, Request
-from raygpu._core.checks import computes_wrongly
 from raygpu._core.events import Check, Device, Emit, Fault, Judged, Said
 from raygpu._core.plan import CheckSettings
 from raygpu._core.ports import Group, Retest
-from raygpu._core.readmission import RETEST_PAUSE_S
 from raygpu._core.session import Session
+from raygpu._core.starting.checks import computes_wrongly
+from raygpu._core.starting.readmission import RETEST_PAUSE_S
 from raygpu._devices.nvml import Card
 from raygpu.errors import Finding, RayGpuError
 

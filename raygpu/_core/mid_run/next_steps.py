@@ -1,0 +1,74 @@
+"""What becomes of work that has failed or ended: a restart, a fault's error, or whatever Ray does with it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from raygpu._core.capacity import Request
+from raygpu._core.events import Emit, Said, Warned
+from raygpu._core.inbox import Inbox
+from raygpu._core.mid_run.restarts import NextStep
+from raygpu._core.plan import Launch
+from raygpu._core.starting.advice import Advice
+from raygpu._devices.sizes import rough_size
+from raygpu.errors import Finding, RayGpuError, error_for
+
+
+class NextSteps:
+    def __init__(
+        self,
+        inbox: Inbox,
+        admit: Callable[[Request], None],
+        advice: Advice,
+        emit: Emit,
+        defer: Callable[[RayGpuError], None],
+    ) -> None:
+        """`admit` raises if a request no longer fits, and `defer` takes the error that then ends the run."""
+        self._inbox, self._admit, self._advice, self._emit, self._defer = inbox, admit, advice, emit, defer
+        self._recovery = inbox.recovery
+
+    def decide(self, launch: Launch, *, has_failed: bool = False) -> NextStep | None:
+        """It goes by the events that have been read so far. None means that the work's GPUs are still being tried."""
+        if self._recovery.must_wait(launch):
+            return None
+        if (cause := self._recovery.take_cause(launch)) is None:
+            return self._with_more_room(launch) if has_failed else NextStep()
+        first = cause.findings[0]
+        step = self._recovery.restarts.decide(launch.unit, launch.work, cause, self._advice.how_to_resume)
+        if step.error:
+            return replace(
+                step, error=error_for(step.error.findings, self._advice.complete(step.error.note, launch.request))
+            )
+        try:
+            self._admit(launch.request)
+        except RayGpuError as error:  # the work stays due, so that a restored run takes it up
+            others = [each for each in error.findings if replace(each, worker=first.worker) not in cause.findings]
+            self._defer(
+                error_for([*cause.findings, *others], self._advice.complete(self._advice.how_to_resume, launch.request))
+            )
+        else:
+            if cause.warning:
+                self._emit(cause.warning)
+            self._say_restart(launch, first, "restarting")
+        return step
+
+    def _with_more_room(self, launch: Launch) -> NextStep:
+        """A trial that is not restarted keeps its own error."""
+        if not (self._inbox.sweep and launch in self._inbox.grants):
+            return NextStep()
+        cause, grant = self._inbox.grants.pop(launch)
+        finding, step = cause.findings[0], self._recovery.restarts.decide(launch.unit, launch.work, cause, "")
+        if step.error:
+            self._emit(Said(f"[{finding.code}] {finding.place}: {step.error.note.strip()}"))
+            self._inbox.running.once(finding.code, Warned((finding,)))
+            return NextStep()
+        self._inbox.sweep.grant(launch, grant)
+        self._say_restart(launch, finding, f"it needs {rough_size(grant.needed)} or more. Restarting with more room")
+        return step
+
+    def _say_restart(self, launch: Launch, finding: Finding, text: str) -> None:
+        count = f"{self._recovery.restarts.counts[launch.unit]} of {self._recovery.restarts.limit}"
+        self._emit(
+            Said(f"[{finding.code}] {finding.place}: {text} ({count}), from the latest checkpoint if there is one.")
+        )

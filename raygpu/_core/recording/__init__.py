@@ -1,0 +1,1 @@
+"""From a session's events to the report, and to the columns of a result."""

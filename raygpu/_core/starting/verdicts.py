@@ -1,0 +1,123 @@
+"""Acting on workers' finished checks: which GPUs to avoid, when to try again, and when to end the run."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from raygpu._core.capacity import CardKey, Request
+from raygpu._core.events import Check, Emit, Judged, Said
+from raygpu._core.inbox import Inbox
+from raygpu._core.plan import Launch
+from raygpu._core.ports import Cluster
+from raygpu._core.starting.advice import NOT_STARTED, Advice
+from raygpu._core.starting.checks import computes_wrongly
+from raygpu._core.starting.policy import Decision, Policy, exonerated
+from raygpu._core.starting.readmission import RETEST_PAUSE_S, Readmission
+from raygpu._core.waiting import Waiting
+from raygpu.errors import Finding, RayGpuError, Scope, error_for, listed
+
+
+class Verdicts:
+    def __init__(
+        self,
+        cluster: Cluster,
+        policy: Policy,
+        readmission: Readmission,
+        inbox: Inbox,
+        waiting: Waiting,
+        advice: Advice,
+        emit: Emit,
+        spare_cards_fail: Callable[[Request, Sequence[Finding]], bool],
+    ) -> None:
+        """`spare_cards_fail` checks the GPUs that no worker has tried, and says whether none of them works."""
+        self._cluster, self._policy, self._readmission = cluster, policy, readmission
+        self._inbox, self._waiting, self._advice, self._emit = inbox, waiting, advice, emit
+        self._spare_cards_fail = spare_cards_fail
+        self._has_started = False
+
+    def record(self, launch: Launch, *, ended: bool = False) -> list[Check]:
+        """Put the checks that are over in the report, and return them."""
+        checks = exonerated(
+            [_named(each, launch.label(each.role)) for each in self._inbox.checks.take(launch.plan.key, ended=ended)]
+        )
+        retries, restarts = self._policy.retries(launch.unit), self._inbox.recovery.restarts.counts[launch.unit]
+        have_passed = not any(check.faults for check in checks)
+        for check in checks:
+            self._emit(Judged(check, launch.label(check.role), retries, have_passed, restarts, launch.is_call))
+            self._inbox.running.saw_cards(check.node_id, check.node, [each.card for each in check.devices])
+        return checks
+
+    def judge(self, launch: Launch, *, ended: bool = False, is_mid_run: bool = False) -> bool:
+        """`Session.passes`, for the checks that have been read so far."""
+        if not (checks := self.record(launch, ended=ended)):
+            return True
+        findings = list(dict.fromkeys(fault.finding for check in checks for fault in check.faults))
+        if findings:
+            self._readmission.end_rests_if_needed(launch.request, _blamed(checks, lambda finding: True))
+        decision = self._policy.judge(
+            launch.unit, checks, functools.partial(self._cluster.faults.fits_without, launch.request)
+        )
+        if decision is None:
+            self._has_started = True
+            self._readmission.started(launch.request)
+            return True
+        launch.faults = findings
+        self._cluster.faults.avoid(decision.cards, decision.nodes, decision.causes)
+        self._readmission.condemn(decision.cards, may_pass_while_faulty=computes_wrongly(findings))
+        if any(check.in_driver for check in checks):
+            raise error_for(findings, f"{NOT_STARTED} Restart Python to try again.")
+        self._plan_retry(launch, checks, decision, is_mid_run=is_mid_run)
+        self._waiting.pause(launch.pause_s)
+        return False
+
+    def _plan_retry(self, launch: Launch, checks: Sequence[Check], decision: Decision, *, is_mid_run: bool) -> None:
+        """Set the pause before the next attempt, or raise the error that ends the run."""
+        readmission, request = self._readmission, launch.request
+        was_in_outage = readmission.is_in_outage(request)
+        is_short = not decision.retry or decision.is_last_resort
+        is_retested = is_short and readmission.retests_for(request, launch.faults)
+        if is_retested or not decision.retry:
+            self._policy.refund(launch.unit)  # for the retests, or for a new plan
+        if not (is_retested or decision.retry) or readmission.is_overdue(request):
+            raise self._final_error(launch)
+        if is_retested or was_in_outage:
+            launch.pause_s = RETEST_PAUSE_S
+            if not was_in_outage:  # a line for each retest would be noise
+                self._emit(Said(_retry_text(launch.faults, Decision(retry=True), is_retried=False, is_moved=False)))
+            return
+        hung = _blamed(checks, lambda finding: finding.code == "check-timeout")
+        is_moved = readmission.rest(hung, request)
+        self._emit(Said(_retry_text(launch.faults, decision, is_retried=not is_mid_run, is_moved=is_moved)))
+        launch.pause_s = 0 if is_moved else decision.delay_s
+
+    def _final_error(self, launch: Launch) -> RayGpuError:
+        nothing_works = not self._policy.any_worked and self._spare_cards_fail(launch.request, launch.faults)
+        note = self._advice.complete(self._advice.how_to_resume if self._has_started else NOT_STARTED, launch.request)
+        findings = list(dict.fromkeys([*launch.faults, *self._cluster.faults.causes]))
+        error = error_for(findings, note, no_usable_gpu=nothing_works)
+        if not self._has_started and all(each.scope not in (Scope.REQUEST, Scope.PLACEMENT) for each in findings):
+            error._failed_at_start = self._cluster.faults.avoided
+        return error
+
+
+def _named(check: Check, worker: str) -> Check:
+    findings = [replace(f.finding, worker=f.finding.worker or worker, phase="check") for f in check.faults]
+    return replace(
+        check, faults=tuple(replace(f, finding=each) for f, each in zip(check.faults, findings, strict=True))
+    )
+
+
+def _blamed(checks: Sequence[Check], counts: Callable[[Finding], bool]) -> set[CardKey]:
+    faults = ((check.node_id, fault) for check in checks for fault in check.faults if counts(fault.finding))
+    return {(node_id, ray_id) for node_id, fault in faults for ray_id in fault.ray_ids}
+
+
+def _retry_text(findings: Sequence[Finding], decision: Decision, *, is_retried: bool, is_moved: bool) -> str:
+    first, where = findings[0], listed([finding.place for finding in findings], 3)
+    avoided = "node" if decision.nodes else "card" if decision.cards else ""
+    retry = "retrying on another card" if is_moved else "retrying in a fresh process"
+    steps = [retry] * is_retried + [f"avoiding the {avoided} from now on"] * bool(avoided)
+    sentences = [f"[{first.code}] {where}: {first.found.rstrip('.')}", ", and ".join(steps).capitalize()]
+    return " ".join(f"{each}." for each in sentences if each)

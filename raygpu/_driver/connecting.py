@@ -1,0 +1,283 @@
+"""Starting Ray so that it owns just the allowed cards, and putting the environment back afterwards."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import ray
+
+from raygpu._core.capacity import ACCELERATOR
+from raygpu._core.limits import Excluded, Pin, allows, ids_for_node, names_node
+from raygpu._core.waiting import await_idle
+from raygpu._devices import uuid_mask
+from raygpu._devices.environment import set_variables
+from raygpu._devices.idle import Claims
+from raygpu._devices.machine import Machine, mask_for, mask_for_ray
+from raygpu._devices.mask import MASK, is_clean, meaning
+from raygpu._devices.nvml import Card
+from raygpu._driver.context import driver
+from raygpu._driver.runtime_env import refuse_mask_in_job, without_mask
+from raygpu._driver.settings import conflict
+from raygpu._log import say
+from raygpu._placement import allow_list
+from raygpu._placement.idle import idle_text
+from raygpu._ray import hooks, job, private
+from raygpu._ray.job import Selection
+from raygpu._tasks.context import context as task_context
+from raygpu._worker.checking import numbering
+from raygpu._worker.diagnosing import diagnosis
+from raygpu.errors import error_for, fault, listed
+from raygpu.spec import GpuSpec
+
+
+def selection_of_init() -> Selection:
+    """What `raygpu.init` was given for the Ray that is running now."""
+    is_current = driver.of_init and ray.is_initialized() and driver.of_init[0] == connection()
+    return driver.of_init[1] if driver.of_init and is_current else Selection()
+
+
+def start(
+    chosen: Selection,
+    arguments: dict[str, Any],
+    timeout_s: float | None = None,
+    wait_s: float | None = None,
+    guard_job: Callable[[], None] | None = None,
+    ray_init: Callable[..., Any] | None = None,
+) -> Any:
+    """`timeout_s` is a run's check_timeout_s, and `wait_s` limits the wait for an idle card.
+
+    Ray is started through `ray_init`, or else through whatever `ray.init` is now. That may be a script's own wrapper,
+    which may lead here again.
+    """
+    hooks.require(private.HOOKS)
+    if driver.is_in_ray_init.get():
+        rays = hooks.find(private.INIT)
+        return (ray_init or getattr(rays, "raygpu_original", rays))(**arguments)
+    guard_job = guard_job or driver.flags.guard_job
+    with task_context.starting:
+        token = driver.is_in_ray_init.set(True)
+        try:
+            context = _start(chosen, arguments, ray_init or ray.init, timeout_s, wait_s, is_guarded=bool(guard_job))
+        finally:
+            driver.is_in_ray_init.reset(token)
+        if guard_job:
+            guard_job()
+    return context
+
+
+def _start(
+    chosen: Selection,
+    arguments: dict[str, Any],
+    ray_init: Callable[..., Any],
+    timeout_s: float | None,
+    wait_s: float | None,
+    *,
+    is_guarded: bool,
+) -> Any:
+    from_flags = GpuSpec(**driver.flags.values)
+    own, chosen = chosen, _overridden(chosen, from_flags, arguments)
+    if arguments.get("runtime_env"):
+        arguments = {**arguments, "runtime_env": without_mask(arguments["runtime_env"], "runtime_env")}
+    if str(arguments.get("address") or os.environ.get("RAY_ADDRESS")).startswith("ray://"):
+        raise _client_error()
+    if ray.is_initialized() and not arguments.get("ignore_reinit_error"):
+        raise conflict(
+            "Ray is already running, and its cards were fixed when it started.",
+            "call ray.shutdown() first, or give device_ids to the wrapper, which can narrow a running cluster.",
+        )
+    is_guarded_already = ray.is_initialized() and task_context.job is not None
+    if is_guarded_already and own and own == chosen != (selection_of_init() or job.of_job()):
+        raise conflict(
+            "this job's tasks and actors are already guarded, on other GPUs than these.",
+            "call ray.shutdown() first, or give device_ids to a wrapper, which can narrow a running cluster.",
+        )
+    # Under `raygpu run --device-ids idle` Ray keeps every card, since idle ones are picked for each run.
+    for_job = replace(chosen, device_ids="idle") if from_flags.device_ids == "idle" else chosen
+    if not ray.is_initialized() and not private.would_attach(arguments):
+        with contextlib.ExitStack() as undoing:
+            timeout_s, wait_s = timeout_s or from_flags.check_timeout_s, from_flags.wait_timeout_s or wait_s
+            context = _start_cluster(chosen, arguments, ray_init, undoing, timeout_s, wait_s)
+            private.after_shutdown(undoing.pop_all().close)
+        if for_job != chosen:
+            job.set_for_job(for_job)
+        return context
+    if for_job == Selection():
+        return ray_init(**arguments)
+    if not is_guarded:  # the guard sets the variables itself
+        env = dict(arguments.get("runtime_env") or {})
+        variables = {**(env.get("env_vars") or {}), **job.for_children(for_job)}
+        arguments = {**arguments, "runtime_env": {**env, "env_vars": variables}}
+    context = ray_init(**arguments)
+    job.set_for_job(for_job)
+    return context
+
+
+def _overridden(chosen: Selection, from_flags: GpuSpec, arguments: dict[str, Any]) -> Selection:
+    """What `raygpu run`'s flags make of the script's choice."""
+    for name in ("device_ids", "exclude_device_ids"):
+        own, flagged = getattr(chosen, name), getattr(from_flags, name)
+        if flagged is None:
+            continue
+        if own not in (None, flagged):
+            driver.flags.overrode(name, f"{name}={own!r}")
+        chosen = replace(chosen, **{name: None if flagged == "idle" else flagged})  # idle cards are picked for each run
+        if flagged != "idle" and arguments.get("num_gpus") is not None and not private.would_attach(arguments):
+            driver.flags.overrode(name, f"ray.init has num_gpus={arguments.pop('num_gpus')}")
+    return chosen
+
+
+def ensure_running(spec: GpuSpec) -> None:
+    """Start Ray for one run, unless it is running."""
+    if ray.util.client.ray.is_connected():
+        raise _client_error()
+    hooks.require(private.HOOKS)
+    with driver.starting_ray:  # another thread's run may be at it
+        if not ray.is_initialized():
+            # Idle cards are picked for each run, and an attached cluster is narrowed for this run only.
+            chosen = Selection(None if spec.device_ids == "idle" else spec.device_ids, spec.exclude_device_ids)
+            start(Selection() if private.would_attach({}) else chosen, {}, spec.check_timeout_s)
+    refuse_mask_in_job(ray.get_runtime_context().runtime_env)
+
+
+def connection() -> tuple[str, str]:
+    """What tells this connection to Ray from an earlier or later one."""
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
+
+
+def _client_error() -> Exception:
+    return hooks.unsupported(
+        "Ray Client (ray://) runs the driver's side remotely, out of raygpu's reach.",
+        "run the script on the cluster, with `ray job submit`.",
+    )
+
+
+def _start_cluster(
+    chosen: Selection,
+    arguments: dict[str, Any],
+    ray_init: Callable[..., Any],
+    undoing: contextlib.ExitStack,
+    timeout_s: float,
+    wait_s: float | None,
+) -> Any:
+    claims = Claims()
+    undoing.callback(claims.release)
+    with contextlib.ExitStack() as for_ray:
+        for_ray.callback(set_variables(driver.flags.inherited))
+        machine = Machine.here(os.environ.get(MASK), timeout_s)
+        for_ray.callback(uuid_mask.bind({}, machine))
+        granted = machine.granted()
+        pinned = chosen != Selection() and bool(granted)
+        claim_idle = functools.partial(_idle, machine, claims, arguments.get("num_gpus"), wait_s)
+        cards = _chosen_cards(machine, granted, chosen, claim_idle) if pinned else granted
+        cards = [card for card in cards if not card.lost]
+        # CUDA skips a lost card, which shifts every later number, and Slurm may have left other jobs' cards in sight.
+        rewrite = pinned or any(card.lost or machine.slurm_withholds(card) for card in machine.cards)
+        variables = mask_for(cards, machine) if rewrite else _repaired(machine, cards)
+        for_ray.callback(set_variables(mask_for_ray(cards, machine) if rewrite else variables))
+        with private.first_card_is(cards[0].name if cards else None):
+            context = ray_init(**_advertising(arguments, machine, cards, pinned))
+        machine = replace(numbering.as_the_job_knows(machine), mask=os.environ.get(MASK))
+    is_own_cluster = private.started_here()  # a script's wrapper around ray.init may have joined one instead
+    if rewrite and is_own_cluster:
+        numbering.remember(dict(zip((machine.mask or "").split(","), (card.uuid for card in cards), strict=False)))
+    uuids = numbering.uuids_of_ray_ids(machine, ask_cuda=False) if is_own_cluster else {}
+    if pinned or not driver.flags.inherited:  # or else `raygpu run` has a narrower mask in place
+        undoing.callback(set_variables(variables))
+        undoing.callback(uuid_mask.bind(uuids, machine))
+    # Where NVML shows no card, the run will say why, or go by Ray's ids.
+    if chosen and not (pinned and is_own_cluster):
+        job.set_for_job(chosen)
+    return context
+
+
+def _chosen_cards(
+    machine: Machine, granted: list[Card], chosen: Selection, claim_idle: Callable[[list[Card]], list[Card]]
+) -> list[Card]:
+    cards = (
+        granted
+        if chosen.device_ids is None or chosen.device_ids == "idle"
+        else _local_cards(machine, chosen.device_ids)
+    )
+    if excluded := chosen.exclude_device_ids:
+        mine = machine.own_names(excluded if isinstance(excluded, dict) else ())
+        for finding in allow_list.verify_excluded(excluded, {"": machine}, {"": mine}):
+            say(finding.found)
+        if not (cards := [card for card in cards if allows([Excluded(excluded)], mine, card)]):
+            raise fault(
+                "insufficient-resources",
+                f"exclude_device_ids leaves none of the cards that this run may use on {machine.host}.",
+                "exclude fewer, or set gpus_per_worker=0 for the CPU.",
+            )
+    if chosen.device_ids == "idle":
+        return claim_idle(cards)
+    if lost := [card for card in cards if card.lost and chosen.device_ids]:
+        raise error_for([replace(diagnosis.lost_card(), node=machine.host, device=card.id) for card in lost])
+    return cards
+
+
+def _local_cards(machine: Machine, pin: Pin) -> list[Card]:
+    """The cards that an allow-list names on a machine that is to be a cluster by itself."""
+    mine = machine.own_names(pin if isinstance(pin, dict) else ())
+    if isinstance(pin, dict) and (others := [name for name in pin if not names_node(name, mine)]):
+        raise fault(
+            "unknown-device",
+            f"device_ids names node {listed(list(map(repr, others)))}, and Ray is starting on {machine.host} alone.",
+            "attach to the cluster first, with raygpu.init(address=...) or RAY_ADDRESS.",
+        )
+    ids = ids_for_node(pin, mine)
+    return machine.select(ids, machine.on_offer(ids))
+
+
+def _idle(machine: Machine, claims: Claims, most: int | None, wait_s: float | None, cards: list[Card]) -> list[Card]:
+    taken: list[Card] = []
+
+    def why_not() -> str | None:
+        taken[:], reasons = claims.take(cards, most, [os.getpid()])
+        if taken:
+            say(idle_text(machine, taken, reasons))
+            return None
+        if most == 0 or all(card.lost for card in cards):
+            raise fault(
+                "insufficient-resources",
+                f"no card can become idle: {'; '.join(reasons) or 'num_gpus=0'}.",
+                "name cards that work.",
+            )
+        return f"no card is idle; {'; '.join(reasons)}."
+
+    await_idle(wait_s, lambda notice: say(notice.text), why_not)
+    return taken
+
+
+def _repaired(machine: Machine, cards: list[Card]) -> Mapping[str, str | None]:
+    """The mask that was meant, where Ray and CUDA would disagree on the one that was written."""
+    mask, meant = machine.mask, meaning(machine.mask)
+    if not mask or is_clean(mask.split(",")):
+        return {}
+    entries = [str(each) for each in meant or ()]
+    repaired = (
+        None if meant is None else ",".join(entries) if is_clean(entries) else ",".join(c.uuid or "" for c in cards)
+    )
+    taken_as = "unset" if repaired is None else repr(repaired)
+    say(f"Ray and CUDA would read {MASK}={mask!r} differently; taking it as {taken_as}.")
+    return {MASK: repaired}
+
+
+def _advertising(arguments: dict[str, Any], machine: Machine, cards: list[Card], pinned: bool) -> dict[str, Any]:
+    """`ray.init`'s arguments, with what Ray would count or name wrongly put right."""
+    arguments = dict(arguments)
+    if pinned and (arguments.get("num_gpus") or 0) > len(cards):
+        raise conflict(
+            f"num_gpus={arguments['num_gpus']}, but device_ids allows {machine.listing(cards)}.", "leave num_gpus out."
+        )
+    if arguments.get("num_gpus") is None and any(card.index is None for card in cards):
+        arguments["num_gpus"] = len(cards)  # Ray counts whole cards, not MIG slices
+    if machine.is_mixed:  # Ray advertises one model
+        models = {f"{ACCELERATOR}{private.accelerator_type(card.name)}": 1 for card in cards if card.name}
+        arguments["resources"] = {**models, **(arguments.get("resources") or {})}
+    return arguments

@@ -1,0 +1,169 @@
+"""The CUDA calls of the check. This module observes; `diagnosis` explains."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from raygpu._core.plan import CheckSettings, Library
+from raygpu._worker import torch_private
+from raygpu._worker.checking import driver_api
+
+_POLL_S = 0.5
+_ELEMENTS = 1024
+
+Guard = Callable[[], contextlib.AbstractContextManager[None]]
+Stage = Literal["build", "init", "identity", "memory", "kernel", "result", "hang", "crash"]
+
+
+@dataclass(frozen=True)
+class Build:
+    """Which torch is installed. Reading this does not initialise CUDA."""
+
+    version: str | None = None
+    cuda: str | None = None
+    hip: str | None = None
+    architectures: tuple[str, ...] = ()
+    import_error: str | None = None
+
+    @property
+    def has_gpu_support(self) -> bool:
+        return bool(self.cuda or self.hip)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What went wrong, in torch's own words where it has any."""
+
+    stage: Stage
+    text: str = ""
+    ordinal: int | None = None
+    free: int | None = None
+
+
+def build(library: Library = "torch") -> Build:
+    if library == "driver":
+        return Build()
+    try:
+        import torch
+    except Exception as error:  # a broken installation can raise anything
+        return Build(import_error=f"{type(error).__name__}: {error}")
+    return Build(str(torch.__version__), torch.version.cuda, torch.version.hip, torch_private.architectures())
+
+
+def is_started() -> bool:
+    """Whether torch has initialised CUDA in this process."""
+    return "torch" in sys.modules and bool(sys.modules["torch"].cuda.is_initialized())
+
+
+def has_context(ordinal: int) -> bool:
+    return is_started() and torch_private.has_primary_context(ordinal)
+
+
+def allocator(ordinal: int, name: str) -> dict[str, int]:
+    """One of torch's memory statistics. `memory_allocated` and its like flatten them all, which takes a millisecond."""
+    return dict(sys.modules["torch"].cuda.memory_stats_as_nested_dict(ordinal).get(name, {}).get("all", {}))
+
+
+def probe(
+    ordinals: Sequence[int],
+    settings: CheckSettings,
+    guard: Guard,
+    accept: Callable[[int, str | None], bool] = lambda ordinal, uuid: True,
+    kernel_guard: Guard | None = None,
+) -> list[Failure]:
+    """Start CUDA and compute on each card. Every call that may hang is made inside `guard()`.
+
+    `accept` sees each card's UUID before any context is made on it.
+    """
+    if settings.library == "torch" and not build().has_gpu_support:
+        return [Failure("build")]
+    deadline = time.monotonic() + settings.memory_wait_s
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns of an unsupported card; the kernel will say so for certain
+        try:
+            with guard():
+                uuids = driver_api.start() if settings.library == "driver" else _start_torch()
+        except Exception as error:
+            return [Failure("init", str(error))]
+        for ordinal in ordinals:
+            if ordinal >= len(uuids):
+                return [Failure("init", f"invalid device ordinal {ordinal}: CUDA sees {len(uuids)} cards", ordinal)]
+            if not accept(ordinal, uuid := uuids[ordinal]):
+                return [Failure("identity", uuid or "", ordinal)]
+        return [
+            failure for ordinal in ordinals if (failure := _try_card(ordinal, settings, deadline, guard, kernel_guard))
+        ]
+
+
+def _start_torch() -> Sequence[str | None]:
+    import torch
+
+    torch.cuda.init()
+    uuids = [getattr(torch.cuda.get_device_properties(n), "uuid", None) for n in range(torch.cuda.device_count())]
+    return [each and f"GPU-{each}" for each in uuids]
+
+
+def _try_card(
+    ordinal: int, settings: CheckSettings, deadline: float, guard: Guard, kernel_guard: Guard | None
+) -> Failure | None:
+    by_torch = settings.library == "torch"
+    try:
+        while settings.memory:
+            with guard():
+                free, total = _torch_memory(ordinal) if by_torch else driver_api.memory(ordinal)
+            if free >= settings.memory:
+                break
+            if total < settings.memory or time.monotonic() >= deadline:
+                return Failure("memory", ordinal=ordinal, free=free)
+            time.sleep(_POLL_S)
+        if kernel_guard:
+            with guard():
+                (sys.modules["torch"].cuda.synchronize if by_torch else driver_api.make_context)(ordinal)
+        with (kernel_guard or guard)():
+            wrong = _torch_kernel(ordinal, settings.cap) if by_torch else wrong_result(ordinal, "driver")
+    except Exception as error:
+        return Failure("kernel", str(error), ordinal)
+    return Failure("result", wrong, ordinal) if wrong else None
+
+
+def _torch_memory(ordinal: int) -> tuple[int, int]:
+    import torch
+
+    free, total = torch.cuda.mem_get_info(ordinal)
+    return free + torch.cuda.memory_reserved(ordinal), total  # a reused worker's own cache is free to it
+
+
+def _torch_kernel(ordinal: int, cap: int | None) -> str | None:
+    """It leaves no trace in torch's cache or peaks, and sets the cap."""
+    import torch
+
+    with torch.cuda.device(ordinal):
+        untouched = not allocator(ordinal, "allocated_bytes").get("peak")
+        wrong = wrong_result(ordinal)
+        torch.cuda.empty_cache()
+        if untouched:
+            torch.cuda.reset_peak_memory_stats(ordinal)
+        if cap:
+            total = torch.cuda.get_device_properties(ordinal).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, cap / total), ordinal)
+    return wrong
+
+
+def wrong_result(ordinal: int, library: Library = "torch") -> str | None:
+    """Run the kernel. It is elementwise, since a matmul would leave a cuBLAS workspace behind."""
+    if library == "driver":
+        result = driver_api.compute(ordinal)
+    else:
+        import torch
+
+        numbers = torch.arange(_ELEMENTS, dtype=torch.int32, device="cpu")
+        result = (numbers.to(f"cuda:{ordinal}") * 3 + 1).cpu().tolist()  # reading back surfaces late errors
+    if result == list(range(1, 3 * len(result), 3)):
+        return None
+    return next(f"{n} * 3 + 1 came out as {value}" for n, value in enumerate(result) if value != n * 3 + 1)

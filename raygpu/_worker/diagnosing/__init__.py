@@ -1,0 +1,1 @@
+"""From an error of CUDA's or torch's to its cause and a fix."""

@@ -1,0 +1,263 @@
+"""From what a probe met to a finding: the cause, and a fix. Pure functions over plain data.
+
+To recognise a new CUDA message, add a row to `_MESSAGES`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from raygpu._core.plan import CheckSettings
+from raygpu._core.starting.checks import COMPUTES_WRONGLY, crashed, hung
+from raygpu._devices.machine import Machine
+from raygpu._devices.mask import MASK
+from raygpu._devices.nvml import REPORT_CARD, Card, old_binding
+from raygpu._devices.sizes import rough_size
+from raygpu._worker.checking.probe import Build, Failure
+from raygpu._worker.diagnosing import platforms, wheels
+from raygpu.errors import Finding, listed, printable
+
+_MINIMUM_DRIVER = {11: 450, 12: 525, 13: 580}
+_INSTALL_DRIVER = "install and load the NVIDIA driver until `nvidia-smi` works, or run on a machine with a GPU."
+_PASS_TO_CONTAINER = (
+    "start the container with GPUs (docker run --gpus all, apptainer --nv, or an nvidia.com/gpu limit)."
+)
+
+
+@dataclass(frozen=True)
+class Symptoms:
+    failure: Failure
+    build: Build
+    machine: Machine
+    card: Card = field(default_factory=Card)
+    settings: CheckSettings = field(default_factory=CheckSettings)
+
+
+def diagnose(symptoms: Symptoms) -> Finding:
+    """The finding for a failed probe, without its place."""
+    failure = symptoms.failure
+    explain = _STAGES.get(failure.stage)
+    explain = explain or next((rule for pattern, rule in _MESSAGES if re.search(pattern, failure.text)), _other)
+    finding = platforms.fitted(explain(symptoms), symptoms.machine, is_rocm_build=bool(symptoms.build.hip))
+    if failure.stage in _STAGES:
+        return finding
+    first_line = printable(failure.text.strip().partition("\n")[0][:300])
+    speaker = "torch" if symptoms.settings.library == "torch" else "The driver"
+    return Finding(finding.code, f'{finding.found} {speaker} says: "{first_line}"'.strip(), finding.fix)
+
+
+def why_no_gpu(machine: Machine) -> Finding | None:
+    """Why a machine offers no GPU at all; None if it does offer one."""
+    finding = _why_no_gpu(machine)
+    return finding and platforms.fitted(finding, machine)
+
+
+def _why_no_gpu(machine: Machine) -> Finding | None:
+    inventory = machine.inventory
+    nothing = machine.grant == ()
+    if machine.slurm_job and not machine.slurm_gave_gpus and (nothing or not inventory.cards):
+        found = f"Slurm job {machine.slurm_job} was given no GPU."
+        fix = "request one: `#SBATCH --gres=gpu:1` or `srun --gpus=1`, on a partition that has GPUs."
+        if inventory.cards:
+            fix += f" If this cluster does not schedule GPUs, and the node is yours, name its cards in {MASK}."
+        return Finding("no-gpu-granted", found, fix)
+    if driver_fault := _driver_state(machine):
+        return driver_fault
+    if nothing:
+        fix = f"unset it, or name your cards ({MASK}=0), before Ray starts. If a scheduler set it, request a GPU there."
+        return Finding("no-gpu-granted", f"{MASK}={machine.mask!r} hides every card.", fix)
+    if not inventory.cards:
+        fix = _PASS_TO_CONTAINER if machine.in_container else "run on a machine with a GPU, or request one for the job."
+        return Finding("no-gpu-granted", "the NVIDIA driver works, and shows no card.", fix)
+    if all(card.lost for card in inventory.cards):
+        return lost_card()
+    return None
+
+
+def none_in_ray(machine: Machine) -> Finding:
+    """Why Ray has no GPU on a machine."""
+    found = f"Ray was started with no GPU, though the machine has {machine.listing()}."
+    return why_no_gpu(machine) or Finding("insufficient-resources", found, "start Ray without num_gpus=0.")
+
+
+def cpu_only(build: Build, machine: Machine, card: Card | None = None) -> Finding:
+    command = _reinstall(machine, machine.inventory.cuda, card)
+    fix = f"install a CUDA build ({command})." if command else _no_build(machine, card)
+    found = f"torch {build.version} is a CPU-only build."
+    if build.import_error:
+        found = f"torch cannot be imported: {build.import_error}"
+    fix += ' If the work uses another framework, set check="driver".'
+    return platforms.fitted(Finding("cpu-only-torch", found, fix), machine)
+
+
+def lost_card() -> Finding:
+    return Finding("device-fault", "NVML says that the GPU is lost: it has fallen off the bus.", REPORT_CARD)
+
+
+def low_memory(card: Card, free: int | None, settings: CheckSettings) -> Finding:
+    if settings.memory and card.total and card.total < settings.memory:
+        found = f"gpu_memory is {rough_size(settings.memory)}, and the card has {rough_size(card.total)} in all."
+        return Finding("low-memory", found, "lower gpu_memory, or choose larger cards.")
+    found = f"{rough_size(settings.memory)} is needed" if settings.memory else "there is no room for a CUDA context"
+    if free is not None:
+        found += f", and {rough_size(free)} was free after {settings.memory_wait_s:g} s"
+    fix = 'wait for the holders or ask their owners, choose other cards (device_ids="idle"), or raise memory_wait_s.'
+    return Finding("low-memory", f"{found}. {_held_by(card)}", fix)
+
+
+def _reinstall(machine: Machine, driver_cuda: int | None, card: Card | None) -> str | None:
+    """A command that serves all the machine's cards or, failing that, the card in question."""
+    command = wheels.install_command(machine.cards, driver_cuda, is_arm=machine.is_arm)
+    if command is None and card and card.capability:
+        return wheels.install_command([card], driver_cuda, is_arm=machine.is_arm)
+    return command
+
+
+def _no_build(machine: Machine, card: Card | None) -> str:
+    if _reinstall(machine, 99_000, card):
+        return "update the NVIDIA driver: no build of torch for this one serves the card."
+    return "no single build of torch serves these cards; stay off the oldest with exclude_device_ids."
+
+
+def _held_by(card: Card) -> str:
+    return f"Held by {listed(card.holders)}." if card.holders else "NVML lists no process on the card."
+
+
+def _driver_state(machine: Machine) -> Finding | None:
+    state = machine.inventory.state
+    if state == "old-pynvml":
+        return old_binding() or Finding("old-pynvml", "the node's pynvml is too old.", "run `raygpu doctor` there.")
+    if state == "mismatch":
+        return _mismatch_finding()
+    if state == "unknown":
+        fix = "recreate the container, which has lost its cards." if machine.in_container else _INSTALL_DRIVER
+        return Finding("no-driver", f"NVML fails with {machine.inventory.error!r}.", fix)
+    return None if state == "ok" else _no_driver_finding(machine)
+
+
+def _no_driver_finding(machine: Machine) -> Finding:
+    loaded = "installed but not loaded" if machine.inventory.state == "not-loaded" else "not installed, or not visible"
+    fix = f"{_PASS_TO_CONTAINER} On the host, {_INSTALL_DRIVER}" if machine.in_container else _INSTALL_DRIVER
+    return Finding("no-driver", f"the NVIDIA driver is {loaded}.", fix)
+
+
+def _mismatch_finding() -> Finding:
+    return Finding(
+        "driver-mismatch",
+        "the driver's kernel module and its libraries are of different versions.",
+        "reboot the node, as is needed after a driver update. In a container, take any cuda/compat folder off "
+        "LD_LIBRARY_PATH.",
+    )
+
+
+def _stub(symptoms: Symptoms) -> Finding:
+    fix = "take the CUDA toolkit's `stubs` folder off LD_LIBRARY_PATH."
+    return Finding("no-driver", "the libcuda that was loaded is the toolkit's stub, not a driver.", fix)
+
+
+def _too_old(symptoms: Symptoms) -> Finding:
+    build, inventory = symptoms.build, symptoms.machine.inventory
+    reported = re.search(r"found version (\d+)", symptoms.failure.text)
+    supported = int(reported[1]) if reported else inventory.cuda
+    found = f"torch {build.version} is built for CUDA {build.cuda}"
+    minimum = _MINIMUM_DRIVER.get(int((build.cuda or "0").partition(".")[0]))
+    if not supported or "PTX" in symptoms.failure.text:
+        return Finding("driver-too-old", f"{found}, which is newer than the driver.", "update the NVIDIA driver.")
+    major = supported // 1000
+    found += (
+        f"; driver {inventory.driver or 'of unknown version'} supports up to CUDA {major}.{supported % 1000 // 10}."
+    )
+    fix = f"update the driver to {minimum} or later." if minimum else "update the driver."
+    if command := _reinstall(symptoms.machine, supported, symptoms.card):
+        fix = f"install a CUDA {major} build ({command}), or {fix}"
+    return Finding("driver-too-old", found, fix)
+
+
+def _no_kernels(symptoms: Symptoms) -> Finding:
+    build, capability = symptoms.build, symptoms.card.capability
+    found = f"torch {build.version} has kernels for {', '.join(build.architectures) or 'other cards'}"
+    found += f"; the card is sm_{capability[0]}{capability[1]}." if capability else "."
+    if not (command := _reinstall(symptoms.machine, symptoms.machine.inventory.cuda, symptoms.card)):
+        fix = "stay off the card with exclude_device_ids: no build of torch serves it on this driver."
+        return Finding("unsupported-gpu", found, fix)
+    fix = f"install a build for it ({command}), or stay off it with exclude_device_ids."
+    return Finding("unsupported-gpu", found, fix)
+
+
+def _broken(symptoms: Symptoms) -> Finding:
+    errors = symptoms.card.ecc_errors
+    return Finding("device-fault", f"NVML counts {errors} uncorrected ECC errors." if errors else "", REPORT_CARD)
+
+
+def _busy(symptoms: Symptoms) -> Finding:
+    card = symptoms.card
+    if card.compute_mode == "prohibited":
+        fix = f"stay off it with exclude_device_ids, or have an administrator run `nvidia-smi -i {card.id} -c DEFAULT`."
+        return Finding("device-busy", "the card's compute mode prohibits every process.", fix)
+    mode = "the card is in exclusive-process mode. " if card.compute_mode == "exclusive" else ""
+    fix = 'wait for the holder, or choose other cards (device_ids="idle"). An exclusive card takes only one worker.'
+    return Finding("device-busy", mode + _held_by(card), fix)
+
+
+def _no_device(symptoms: Symptoms) -> Finding:
+    machine = symptoms.machine
+    if symptoms.card.lost or (any(card.lost for card in machine.cards) and symptoms.card.uuid is None):
+        return lost_card()
+    if not symptoms.build.hip and (reason := why_no_gpu(machine)):
+        return reason
+    if symptoms.build.hip:
+        return Finding(
+            "no-device", "ROCm finds no card.", "see that `rocm-smi` lists it, and that you may open /dev/kfd."
+        )
+    if symptoms.card.uuid is None:
+        found = f"Ray assigned a card that does not exist; the machine has {machine.listing()}."
+        return Finding("no-device", found, "start Ray without num_gpus, so that it counts the cards itself.")
+    fix = "this often passes; raise max_retries. If it stays, run `raygpu doctor` on that node and look at `dmesg`."
+    return Finding("no-device", "NVML shows the card, and CUDA does not.", fix)
+
+
+def _fabric(symptoms: Symptoms) -> Finding:
+    fix = "have an administrator start nvidia-fabricmanager, in the same version as the driver."
+    return Finding("cuda-error", "the NVSwitch fabric is not ready.", fix)
+
+
+def _forked(symptoms: Symptoms) -> Finding:
+    return Finding("cuda-error", "CUDA was initialised before this process forked.", 'use the "spawn" start method.')
+
+
+def _other(symptoms: Symptoms) -> Finding:
+    fix = "run `raygpu doctor` on that node. After a suspend or a crash, reloading the nvidia_uvm module often helps."
+    return Finding("cuda-error", "", fix)
+
+
+_Rule = Callable[[Symptoms], Finding]
+
+# Fragments only: the full texts differ between versions of torch.
+_MESSAGES: list[tuple[str, _Rule]] = [
+    (r"Found no NVIDIA driver", lambda e: why_no_gpu(e.machine) or _no_driver_finding(e.machine)),
+    (r"Error 34\b|stub library", _stub),
+    (r"too old|driver version is insufficient|unsupported toolchain", _too_old),
+    (r"Error 80[34]\b", lambda e: _mismatch_finding()),
+    (r"Error 802\b", _fabric),
+    (r"no kernel image|invalid device function", _no_kernels),
+    (r"ECC error|GPU is lost|uncorrectable NVLink", _broken),
+    (r"busy or unavailable", _busy),
+    (r"out of memory", lambda e: low_memory(e.card, e.card.free, e.settings)),
+    (r"No (CUDA|HIP) GPUs are available|no CUDA-capable device|invalid device ordinal", _no_device),
+    (r"forked subprocess", _forked),
+]
+
+_STAGES: dict[str, _Rule] = {
+    "build": lambda e: cpu_only(e.build, e.machine, e.card),
+    "identity": lambda e: Finding(
+        "forbidden-device",
+        f"CUDA opened {e.failure.text}, which is not the card that was allowed.",
+        f"do not set {MASK} or CUDA_DEVICE_ORDER in worker code, or in modules that it imports.",
+    ),
+    "memory": lambda e: low_memory(e.card, e.failure.free, e.settings),
+    "result": lambda e: Finding("device-fault", f"{COMPUTES_WRONGLY}: {e.failure.text}.", REPORT_CARD),
+    "hang": lambda e: hung(e.settings.timeout_s),
+    "crash": lambda e: crashed(e.failure.text),
+}

@@ -1,0 +1,1 @@
+"""What is particular to the libraries that run in a worker."""

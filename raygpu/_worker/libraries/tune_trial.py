@@ -1,0 +1,64 @@
+"""A Tune trial's side: noticing that it asks for its checkpoint, and whether its process can serve the next trial."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import sys
+from typing import Any
+
+from raygpu._devices.sizes import MIB
+from raygpu._ray import hooks
+from raygpu._worker import work
+from raygpu._worker.checking import probe
+from raygpu._worker.context import context
+
+_WORKSPACES = 72 * MIB  # cuBLAS keeps up to 32 MiB for each thread, for the life of the process
+SESSION = "ray.train._internal.session:_TrainSession"
+
+
+class Leftovers:
+    """A function should leave nothing. A class keeps its model on purpose, so it only must not grow or crowd."""
+
+    def __init__(self, *, keeps_state: bool) -> None:
+        self._keeps_state = keeps_state
+        self._first: dict[int, int] = {}
+
+    def are_too_large(self) -> bool:
+        """Frees what can be freed first, and lets the next trial's peak start from what is left."""
+        if context.passed is None or not probe.is_started():
+            return False
+        cuda, plan, too_large = sys.modules["torch"].cuda, context.passed.plan, False
+        try:
+            for ordinal in filter(probe.has_context, (device.ordinal for device in context.passed.devices)):
+                room = plan.settings.cap or cuda.get_device_properties(ordinal).total_memory * plan.part_of_card
+                slack = max(room / 100, _WORKSPACES)
+                if _allocated(ordinal) > slack:
+                    gc.collect()
+                with cuda.device(ordinal):
+                    cuda.empty_cache()
+                cuda.reset_peak_memory_stats(ordinal)
+                held = _allocated(ordinal)
+                expected = self._first.setdefault(ordinal, held) if self._keeps_state else 0
+                too_large |= held > min(expected + slack, room / 2)
+        except RuntimeError:  # the last trial has broken the context
+            return True
+        return too_large
+
+
+def _allocated(ordinal: int) -> int:
+    return probe.allocator(ordinal, "allocated_bytes").get("current", 0)
+
+
+@functools.cache
+def watch_checkpoints() -> None:
+    """`get_checkpoint` alone reads this attribute."""
+
+    def read(session: Any) -> Any:
+        work.asked_for_checkpoint()
+        return vars(session)["loaded_checkpoint"]
+
+    def write(session: Any, checkpoint: Any) -> None:
+        vars(session)["loaded_checkpoint"] = checkpoint
+
+    hooks.find(SESSION).loaded_checkpoint = property(read, write)

@@ -1,0 +1,1 @@
+"""What runs beside the user's code, once the check has passed."""

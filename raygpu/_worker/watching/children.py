@@ -1,0 +1,110 @@
+"""Whether a worker's child processes may have used its GPU. An experiment logger's, or a data loader's, has not."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import threading
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from raygpu._devices import libcuda
+from raygpu._devices.activity import is_ours
+from raygpu._worker.checking import probe
+from raygpu._worker.context import context
+
+_GPU_RUNTIME = re.compile(rb"libcuda\.so|libcudart|libamdhip")
+_LEAST_CPU_S = 0.3  # less than any program needs to start CUDA
+_START_S = 30.0  # for a program to get as far as loading CUDA
+
+
+def _count_fork() -> None:
+    context.forks += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_parent=_count_fork)
+
+
+@dataclass
+class _Child:
+    process: psutil.Process
+    is_fork: bool = False
+    """It runs the worker's own program, and so has all the worker's libraries."""
+    has_runtime: bool = False
+    started_at: float = 0
+    cpu_s: float = 0
+    is_alive: bool = True
+
+    def look(self) -> None:
+        try:
+            self.started_at = self.process.create_time()
+            command, times = self.process.cmdline(), self.process.cpu_times()
+            self.is_alive = self.process.status() != psutil.STATUS_ZOMBIE
+            self.cpu_s = times.user + times.system
+            if command:  # Ray renames a worker, and its forks
+                self.is_fork = command[0].startswith("ray::") or command == psutil.Process().cmdline()
+            if command and not (self.is_fork or self.has_runtime):
+                self.has_runtime = bool(_GPU_RUNTIME.search(Path(f"/proc/{self.process.pid}/maps").read_bytes()))
+        except (psutil.NoSuchProcess, ProcessLookupError):
+            self.is_alive = False
+        except (psutil.Error, OSError):  # what cannot be looked at may be anything
+            self.has_runtime = self.has_runtime or self.process.is_running()
+
+
+class Children:
+    """The descendants that this process has got since this object was made."""
+
+    def __init__(self) -> None:
+        self._pids, self._forks, self._reaped_s = set(psutil.pids()), context.forks, _reaped_cpu_s()
+        self._alive: list[_Child] = []
+        self._ended_cpu_s = 0.0
+        self._ended_with_runtime = False
+        self._lock = threading.Lock()
+
+    def look(self) -> None:
+        """Call this often, since nothing can be learned of a child once it has ended."""
+        with self._lock:
+            earlier, self._pids = self._pids, set(psutil.pids())
+            for pid in filter(is_ours, self._pids - earlier):
+                with contextlib.suppress(psutil.Error):
+                    self._alive.append(_Child(psutil.Process(pid)))
+            for child in self._alive:
+                child.look()
+            ended = [each for each in self._alive if not each.is_alive]
+            self._ended_cpu_s += sum(each.cpu_s for each in ended)
+            self._ended_with_runtime |= any(each.has_runtime for each in ended)
+            self._alive = [each for each in self._alive if each.is_alive]
+
+    def may_be_starting(self) -> bool:
+        """Whether some child is so young that it may yet go on to use the GPU."""
+        young = [each for each in self._alive if time.time() - each.started_at < _START_S]
+        return any(not each.is_fork or _forks_can_use_cuda() for each in young)
+
+    def may_have_used_gpu(self, holders: Collection[int]) -> bool:
+        """`holders` are the pids that NVML lists on the worker's cards."""
+        self.look()
+        if self._ended_with_runtime or any(each.process.pid in holders for each in self._alive):
+            return True
+        # In a container NVML shows the host's pids, or none. A child's libraries then have to do as evidence.
+        if os.getpid() not in holders and any(each.has_runtime for each in self._alive):
+            return True
+        forks = context.forks - self._forks
+        if forks > sum(each.is_fork for each in self._alive):  # a fork has ended
+            return _forks_can_use_cuda()
+        return _reaped_cpu_s() - self._reaped_s - self._ended_cpu_s > _LEAST_CPU_S  # that much went unobserved
+
+
+def _forks_can_use_cuda() -> bool:
+    """They cannot once it has started in their parent."""
+    return not (probe.is_started() or libcuda.initialised_uuids())
+
+
+def _reaped_cpu_s() -> float:
+    times = os.times()
+    return times.children_user + times.children_system

@@ -1,0 +1,235 @@
+"""The watch on one attempt, from its check to its end. No failure in here reaches the user's code."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from weakref import WeakSet
+
+from raygpu._core.events import AskedForCheckpoint, Check, Failed, Sample, Signs, Usage, WorkerEvent
+from raygpu._core.plan import Plan
+from raygpu._devices import nvml
+from raygpu._devices.health import Health
+from raygpu._worker.checking import closing
+from raygpu._worker.context import context
+from raygpu._worker.diagnosing import explanations
+from raygpu._worker.watching import stack, unreserved
+from raygpu._worker.watching.load import Gauge
+from raygpu._worker.watching.progress import Progress
+from raygpu._worker.watching.readings import Reader
+from raygpu._worker.watching.usage import EARLY_REPORTS, Meter
+from raygpu.errors import Outcome
+
+Tell = Callable[[WorkerEvent], None]
+
+_FIRST_S, _HEALTH_S, _PROGRESS_S = 0.2, 2.0, 1.0
+_ACTORS_CPU_S = 30.0
+
+
+@functools.cache
+def _watch_threads() -> None:
+    """Have monitors hear of an error that ends a thread. IMPALA and APPO learn in threads of their own."""
+    earlier, pid = threading.excepthook, os.getpid()
+
+    def excepthook(details: threading.ExceptHookArgs) -> None:
+        if isinstance(details.exc_value, Exception) and os.getpid() == pid:  # a fork cannot talk to Ray
+            for each in list(context.monitors):
+                if not each.is_in_driver or details.thread in each.threads:
+                    each.raised(details.exc_value)
+        earlier(details)
+
+    threading.excepthook = excepthook
+
+
+class Monitor:
+    """It has two threads, so that a slow call to NVML does not make the worker look stalled."""
+
+    def __init__(
+        self, plan: Plan, check: Check, tell: Tell, reports: Callable[[], int], *, is_repeat: bool = False
+    ) -> None:
+        """A repeated check has the first one's count of ECC errors, so those since then would be news again."""
+        self._plan, self._check, self._tell, self._reports = plan, check, tell, reports
+        self._meter = Meter(check.devices, sees_others=check.sees_others)
+        self.progress = Progress(self._meter, reports, plan.stall_s)
+        self.reader = Reader(plan, check, self._meter, self.progress)
+        self._healths = {
+            each: Health(replace(each.card, ecc_errors=None) if is_repeat else each.card) for each in check.devices
+        }
+        self._gauge = Gauge(plan, check, reports) if plan.is_packed and check.devices else None
+        self._reading = threading.Lock()
+        self._stopped = threading.Event()
+        self._has_asked = self._told_usage = self._told_strays = False
+        self.is_in_driver = check.role == "local learner"
+        self.threads: WeakSet[threading.Thread] = WeakSet()
+        """Those of its algorithm. A driver's other threads may be another run's, or the user's own."""
+        self._may_compute_unreserved = not (plan.gpus or plan.hides_gpus)
+        self.suspects_card = False
+        self._cpu_limit_s: float | None = None
+        self.has_raised = False
+        """Whether the latest call of the user's code did."""
+
+    def start(self) -> None:
+        if self._check.devices:
+            if self._plan.watch_use:
+                self._meter.look()
+            _watch_threads()
+            context.monitors.add(self)
+            threading.Thread(target=self._watch_progress, name="raygpu-progress", daemon=True).start()
+        if self._may_compute_unreserved:
+            threading.Thread(target=self._watch_unreserved, name="raygpu-unreserved", daemon=True).start()
+        if self._gauge:
+            threading.Thread(target=self._gauge.watch, args=[self._stopped], name="raygpu-load", daemon=True).start()
+
+    def watch_actor(self) -> None:
+        """Ray ends an actor without notice. So its first use is told, or that it computes at length without any."""
+        self._cpu_limit_s = time.process_time() + _ACTORS_CPU_S
+
+    def _watch_unreserved(self) -> None:
+        while self._may_compute_unreserved and not self._stopped.wait(_PROGRESS_S):
+            with contextlib.suppress(Exception):
+                self._tell_unreserved_use(self._tell)
+
+    def _tell_unreserved_use(self, tell: Tell) -> None:
+        if self._may_compute_unreserved and unreserved.computes():
+            self._may_compute_unreserved = False
+            setting = "gpus_per_env_runner" if self._plan.is_runner else "gpus_per_worker"
+            fix = f"reserve it with {setting}=1, or a share such as 0.25. Under `raygpu run`, that is a flag."
+            finding = unreserved.finding(fix)
+            tell(Failed(self._check.attempt, "run", finding.found, finding))
+
+    def _watch_progress(self) -> None:
+        if self._stopped.wait(min(_FIRST_S, self._plan.sample_s)):
+            return
+        threading.Thread(target=self._watch_cards, name="raygpu-cards", daemon=True).start()
+        sent_at = time.monotonic()
+        while not self._stopped.wait(min(_PROGRESS_S, self._plan.sample_s)):
+            with contextlib.suppress(Exception):
+                quiet_s, is_working = self.progress.quiet_s(), bool(self.progress.calls)
+                is_new_stall = is_working and 0 <= quiet_s - self._plan.stall_s < _PROGRESS_S
+                if is_new_stall or time.monotonic() - sent_at >= self._plan.sample_s:
+                    where = stack.text(self.progress.thread) if quiet_s > self._plan.stall_s / 2 else ()
+                    self._tell(Sample(self._check.attempt, quiet_s, is_working, where, self.progress.is_busy))
+                    sent_at = time.monotonic()
+
+    def _watch_cards(self) -> None:
+        pause_s, due = 0.0, 0.0
+        while not self._stopped.wait(pause_s):
+            with contextlib.suppress(Exception):
+                if time.monotonic() >= due:
+                    due = time.monotonic() + min(_HEALTH_S, self._plan.sample_s)
+                    self._read_health()
+                    self._read_activity()
+                    self._tell_strays()
+                # Until the cards are seen in use, a library that takes memory only for a moment must not be missed.
+                is_open = self._plan.watch_use and not self._meter.look()
+                is_due = not self._told_usage and self._reports() >= EARLY_REPORTS
+                if is_open and is_due and not self._meter.children.may_be_starting():
+                    self._told_usage = True
+                    self._tell(self.usage())
+                elif self._cpu_limit_s is not None and (not is_open or time.process_time() > self._cpu_limit_s):
+                    self._cpu_limit_s = math.inf if is_open else None
+                    self._tell(self.usage(conclusive=self._plan.watch_use))
+                pause_s = min(max(pause_s * 1.01, _FIRST_S), _HEALTH_S) if is_open else due - time.monotonic()
+                continue
+            pause_s = _HEALTH_S
+        with self._reading:
+            for health in self._healths.values():
+                nvml.ask(health.close)
+
+    def _read_health(self) -> None:
+        with self._reading:
+            for device, health in self._healths.items():
+                if signs := nvml.ask(health.new_signs):
+                    self._tell(Signs(self._check.attempt, device, tuple(dict.fromkeys(signs))))
+
+    def _read_activity(self) -> None:
+        for position, (_, whole) in enumerate(self.reader.read().cards):
+            self._meter.saw_utilization(position, whole.utilization)
+            if whole.utilization != 0:
+                self.progress.busy_at = time.monotonic()
+        if not self._stopped.is_set() and (readings := self.reader.take_untold()):
+            self._tell(readings)
+
+    def _tell_strays(self) -> None:
+        if not self._told_strays and self._meter.strays():
+            self._told_strays = True
+            self._tell(self.usage(conclusive=False))
+
+    def usage(self, outcome: Outcome = "running", *, conclusive: bool = True) -> Usage:
+        return Usage(self._check.attempt, self._meter.read(), outcome, conclusive, self._meter.strays())
+
+    def offer_dump(self) -> None:
+        """A plan with no mailbox is for the user's own process, whose signals are not raygpu's to take."""
+        if self._check.devices and self._plan.mailbox and self.progress.thread:
+            with contextlib.suppress(Exception):
+                stack.offer_dump(self.progress.thread)
+
+    def asked_for_checkpoint(self) -> None:
+        if not self._has_asked and self._check.devices:
+            self._has_asked = True
+            self._tell(AskedForCheckpoint(self._check.attempt))
+
+    def raised(self, error: BaseException) -> None:
+        with contextlib.suppress(Exception):
+            if failed := explanations.explain(error, self._plan, self._check):
+                self._report(failed, self._tell)
+
+    def finish(self, outcome: Outcome, *, conclusive: bool, tries_card: bool, tell: Tell | None = None) -> None:
+        """`tell` takes the last events in place of the mailbox."""
+        try:
+            with contextlib.suppress(Exception):
+                self._tell_unreserved_use(tell or self._tell)
+                if self._check.devices:
+                    # This comes first, as the kernel would count as use.
+                    usage = self.usage("failed" if self.has_raised else outcome, conclusive=conclusive)
+                    if readings := self.reader.take_untold(is_last=True):
+                        (tell or self._tell)(readings)
+                    if tries_card and not self.suspects_card and (failed := closing.try_cards(self._plan, self._check)):
+                        self._report(failed, tell or self._tell)
+                    (tell or self._tell)(usage)
+        finally:
+            self.stop()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        context.monitors.discard(self)
+
+    def _report(self, failed: Failed, tell: Tell) -> None:
+        self.suspects_card |= failed.suspects_card
+        if failed.names_hardware:  # NVML may bear it out
+            self._read_health()
+        tell(failed)
+
+
+class Call:
+    """Around a call of the user's code. It is a class, since a generator would add frames to the user's traceback.
+
+    A Tune function needs two: one around its own thread, which sees its errors, and one around each of Tune's calls.
+    It can stall only during those, as in between it waits in `report`.
+    """
+
+    def __init__(self, monitor: Monitor | None, *, in_this_thread: bool = True, can_stall: bool = True) -> None:
+        self._monitor, self._in_this_thread, self._can_stall = monitor, in_this_thread, can_stall
+
+    def __enter__(self) -> None:
+        if self._monitor:
+            progress = self._monitor.progress
+            if self._in_this_thread and progress.thread != threading.get_ident():
+                progress.thread = threading.get_ident()
+                self._monitor.offer_dump()
+            progress.calls += self._can_stall
+            progress.made()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._monitor:
+            self._monitor.progress.calls -= self._can_stall
+            self._monitor.progress.made()
+            self._monitor.has_raised = isinstance(error, Exception)
+            if isinstance(error, Exception) and self._in_this_thread:
+                self._monitor.raised(error)

@@ -1,0 +1,73 @@
+"""For how long a worker has made no report, and done no GPU work.
+
+A busy card alone is no work: a hung kernel keeps it busy, and so does a rank that waits in NCCL.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from types import FrameType
+
+from raygpu._devices.libraries import GPU_LIBRARIES
+from raygpu._worker.watching import stack
+from raygpu._worker.watching.usage import Meter
+
+_LOOK_S = 0.25
+_RECENT_S = 5.0
+
+
+class Progress:
+    def __init__(self, meter: Meter, reports: Callable[[], int], stall_s: float) -> None:
+        self._meter, self._reports, self._stall_s = meter, reports, stall_s
+        self.thread: int | None = None
+        """The one that runs the user's code."""
+        self.calls = 0
+        """How many calls of the user's code are under way."""
+        self.busy_at = 0.0
+        """When a card last was busy, or NVML could not say."""
+        self._counts: object = None
+        self._made_at = time.monotonic()
+
+    def made(self) -> None:
+        self._made_at = time.monotonic()
+
+    @property
+    def is_busy(self) -> bool:
+        return time.monotonic() - self.busy_at < _RECENT_S
+
+    def quiet_s(self) -> float:
+        now, counts = time.monotonic(), (self._reports(), self._meter.allocations())
+        is_in_doubt = self.calls and now - self._made_at > self._stall_s / 2 and self.is_busy
+        if counts != self._counts or (is_in_doubt and self._keeps_card_busy()):
+            self._counts, self._made_at = counts, now
+        return max(now - self._made_at, 0)
+
+    def _keeps_card_busy(self) -> bool:
+        """CUDA graphs, in-place kernels, other libraries and child processes all work without torch's allocator."""
+        packages = {_package(frame) for frame, _ in stack.frames(self.thread)}
+        if not packages.isdisjoint(GPU_LIBRARIES) or self._meter.child_holds_card():
+            return True
+        # A thread that waits for the GIL stops at each call that releases it. So a short, close look sees it move.
+        first, deadline = self._position(), time.monotonic() + _LOOK_S
+        while time.monotonic() < deadline:
+            if self._position() != first:
+                return True
+        return False
+
+    def _position(self) -> list[object]:
+        """A call into torch counts as a whole, as torch may poll while it waits."""
+        position: list[object] = []
+        for frame, _ in stack.frames(self.thread):
+            if not _is_outside_torch(frame):
+                return [*position, frame]
+            position += frame.f_code, frame.f_lasti
+        return position
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _is_outside_torch(frame: FrameType) -> bool:
+    return _package(frame) != "torch" and frame.f_code.co_name != "__torch_function__"

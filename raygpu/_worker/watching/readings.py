@@ -1,0 +1,100 @@
+"""An attempt's utilisation and memory, moment by moment, with what its code was doing meanwhile."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+import time
+from dataclasses import replace
+
+from raygpu._core.events import Check, Doing, Figures, Reading, Readings
+from raygpu._core.plan import Plan
+from raygpu._devices import activity, nvml
+from raygpu._devices.nvml import Level
+from raygpu._worker.checking import probe
+from raygpu._worker.watching import stack
+from raygpu._worker.watching.progress import Progress
+from raygpu._worker.watching.usage import Meter
+
+_TELL_S, _TELL_AT_REST_S = 3.0, 30.0
+_INPUT = (
+    *("torch.utils.data.", "torchvision.datasets.", "torchvision.io.", "webdataset.", "ray.data.iterator."),
+    *("ray.rllib.execution.rollout_ops.", "ray.rllib.env.env_runner_group.", "ray.rllib.offline."),
+)
+_COMPILER = (
+    "torch._inductor.compile_fx.",
+    "torch._dynamo.convert_frame.",
+    "triton.compiler.",
+    "triton.runtime.autotuner.",
+)
+_MODEL = ("torch.nn.", "torch.optim.", "torch.autograd.")
+
+
+class Reader:
+    def __init__(self, plan: Plan, check: Check, meter: Meter, progress: Progress) -> None:
+        self._check, self._meter, self._progress = check, meter, progress
+        self._may_share = plan.part_of_card < 1 or plan.is_packed
+        self._checked_in_process, self._is_in_driver = plan.mode == "worker", check.role == "local learner"
+        self._allocations = sum(meter.allocations()) if check.devices else 0
+        self._sums, self._counts, self._count = [0.0] * len(check.devices), [0] * len(check.devices), 0
+        self._untold: list[Reading] = []
+        self._is_first = True
+        self._told_at, self._was_at_rest = -math.inf, False
+        self._lock = threading.Lock()
+
+    def read(self) -> Reading:
+        has_context = self._checked_in_process or probe.is_started()
+        levels = functools.partial(activity.levels, has_context=has_context, may_share=self._may_share)
+        unknown = ((Level(), Level()),) * len(self._check.devices)
+        cards = nvml.ask(lambda: tuple(levels(each.card) for each in self._check.devices)) or unknown
+        before, self._allocations = self._allocations, sum(self._meter.allocations())
+        reading = Reading(time.time(), cards, *self._doing(), max(self._allocations - before, 0))
+        with self._lock:
+            if self._is_first:  # NVML's utilisation is of the second before, and so not yet of the user's code
+                sizes = tuple((Level(None, own.memory), Level(None, whole.memory)) for own, whole in cards)
+                self._untold, self._is_first = [replace(reading, cards=sizes)], False
+                return reading
+            self._untold.append(reading)
+            self._count += 1
+            for position, (own, _) in enumerate(cards):
+                if own.utilization is not None:
+                    self._sums[position] += own.utilization
+                    self._counts[position] += 1
+        return reading
+
+    def _doing(self) -> tuple[Doing, str]:
+        if self._is_in_driver and not self._progress.calls:  # its thread has gone on to the user's other work
+            return "nothing", ""
+        frames = stack.frames(self._progress.thread)
+        modules = [f"{frame.f_globals.get('__name__')}." for frame, _ in frames]
+        if any(each.startswith(_COMPILER) for each in modules):
+            return "compiling", ""
+        # A dataset's transforms may be modules too, so the input goes first.
+        if any(each.startswith(_INPUT) for each in modules):
+            return "input", stack.own_line(frames)
+        if any(each.startswith(_MODEL) for each in modules):
+            return "model", stack.own_line(frames)
+        return ("other", stack.own_line(frames)) if self._progress.calls else ("nothing", "")
+
+    def figures(self) -> tuple[Figures, ...]:
+        """A mean of fewer than half of the readings would say little, so it is unknown."""
+        means = [
+            round(total / count, 1) if 2 * count >= max(self._count, 1) else None
+            for total, count in zip(self._sums, self._counts, strict=True)
+        ]
+        cards = zip(self._check.devices, self._meter.peaks(), means, strict=True)
+        return tuple(Figures(device.card.id, peak, mean) for device, peak, mean in cards)
+
+    def take_untold(self, *, is_last: bool = False) -> Readings | None:
+        """What is due to be told. Nobody reads the mailbox of an algorithm at rest, so that tells little."""
+        with self._lock:
+            is_at_rest = all(
+                each.doing == "nothing" and not any(own.utilization for own, _ in each.cards) for each in self._untold
+            )
+            pause_s = _TELL_AT_REST_S if is_at_rest and self._was_at_rest else _TELL_S
+            if not self._untold or not (is_last or time.monotonic() - self._told_at >= pause_s):
+                return None
+            readings, self._untold = tuple(self._untold), []
+            self._told_at, self._was_at_rest = time.monotonic(), is_at_rest
+        return Readings(self._check.attempt, readings, self.figures())

@@ -1,0 +1,63 @@
+"""A worker that reserved no GPU. Since Ray 2.56 it sees every GPU of its node, and some libraries rely on that."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+from collections.abc import Sequence
+
+from raygpu._core.limits import Limit
+from raygpu._devices import environment, libcuda, uuid_mask
+from raygpu._devices.idle import why_busy
+from raygpu._devices.nvml import Card
+from raygpu._ray import job, private
+from raygpu._worker.checking import assignment, driver_api, numbering, probe
+from raygpu.errors import Finding
+
+
+def allowed_ids(limits: Sequence[Limit], *, idle_only: bool) -> list[str] | None:
+    """Ray's ids for this node's GPUs that may be used. None if neither NVML nor the raylet's mask shows any."""
+
+    def is_idle(card: Card) -> bool:
+        """Once the job has found a GPU idle, whatever is on it may be the job's own."""
+        if not why_busy(card):
+            job.note_idle(card)
+        return job.was_idle(card)
+
+    machine = numbering.this_node_despite_a_hang()
+    uuids = numbering.uuids_of_ray_ids(machine)
+    uuid_mask.bind(uuids, machine)
+    ray_ids = list(uuids) or private.raylet_entries() or []
+    is_allowed, cards = assignment.allow_list(limits), numbering.cards_of(machine, ray_ids, uuids)
+    ids = [
+        ray_id
+        for ray_id, card in zip(ray_ids, cards, strict=True)
+        if is_allowed(card) and not machine.slurm_withholds(card) and (not idle_only or is_idle(card))
+    ]
+    return ids if ray_ids else None
+
+
+def confine(limits: Sequence[Limit], *, idle_only: bool) -> list[str] | None:
+    """Hide the GPUs that the run may not use. Returns Ray's ids for the others, or None if nothing limits the run."""
+    if not (limits or idle_only or "SLURM_JOB_ID" in os.environ):
+        return private.raylet_entries()
+    if (allowed := allowed_ids(limits, idle_only=idle_only)) is None and not (limits or idle_only):
+        return None
+    environment.narrow_mask(allowed or [])  # GPUs that cannot be told apart may all be outside the allow-list
+    return allowed or []
+
+
+def computes() -> bool:
+    """Asking torch for a card's name starts CUDA too. Of other libraries, only their context can be seen."""
+    if not libcuda.is_loaded():
+        return False
+    if probe.is_started():
+        ordinals = range(sys.modules["torch"].cuda.device_count())
+        return any(probe.allocator(each, "allocation").get("allocated") for each in ordinals)
+    return any(map(driver_api.has_context, range(len(libcuda.initialised_uuids() or ()))))
+
+
+def finding(fix: str) -> Finding:
+    found = "it reserved no GPU, and computes on one. That card is unchecked, and Ray may give it to other work."
+    return Finding("not-assigned", found, fix, socket.gethostname(), worker=f"pid {os.getpid()}")
