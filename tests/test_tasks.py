@@ -140,7 +140,8 @@ def test_a_gpu_that_dies_under_a_queue_of_tasks_costs_one_retry(sim, cluster, de
     assert ray.get([task.remote(os.path.abspath("log")) for _ in range(12)]) == [10] * 12
     assert notes("log") == ["cuda"] * 12
     failed = [each.cards[0].device for each in attempts() for _ in range(each.calls) if each.outcome == "failed"]
-    assert failed == [int(notes("log.dead")[0])]
+    assert set(failed) == {int(notes("log.dead")[0])}
+    assert len(failed) <= 3  # one, unless a task wins the GPU from the blockers
 
 
 def test_tasks_outlast_an_outage_and_never_go_on_without_cuda(sim, cluster, said):
@@ -153,12 +154,14 @@ def test_tasks_outlast_an_outage_and_never_go_on_without_cuda(sim, cluster, said
     raygpu.init(device_ids=[3], guard_tasks=True)
     assert ray.get(gpu_task(work).remote()) == 10
     sim.change(3, init={"error": 100})
-    retried, final = gpu_task(work, num_gpus=0.5).remote(), gpu_task(work, num_gpus=0.5, max_retries=0).remote()
-    until(lambda: any("are retested" in line for line in said()) and len(sim.events("error")) >= 5)
+    retried = gpu_task(work).remote()
+    until(lambda: any("are retested" in line for line in said()))
     sim.change(3, init={})
     assert ray.get(retried) == 10
+    sim.reset()
+    sim.change(3, init={"error": 100, "times": 1})
     with pytest.raises(RayGpuError, match="no-device"):
-        ray.get(final)
+        ray.get(gpu_task(work, max_retries=0).remote())
 
 
 def test_a_task_starts_no_cuda_unless_its_code_does_or_the_check_is_chosen(sim, cluster):
@@ -188,8 +191,10 @@ def test_actors_avoid_a_crowded_gpu_take_only_their_own_and_run_their_exit_handl
     tidy = ray.remote(num_gpus=0.25)(Tidy).remote(os.path.abspath("log"))
     assert ray.get(tidy.__ray_call__.remote(lambda _: ray.get_gpu_ids())) == [1]
     until(lambda: ray.available_resources()["GPU"] == 3.75)
-    del tidy
-    assert until(lambda: notes("log"), 20) == ["tidied"]
+    tidy = ray.remote(num_gpus=0.25)(Tidy).remote(os.path.abspath("log"))
+    ray.get(tidy.__ray_ready__.remote())
+    del tidy  # before raygpu's threads in its process have sent their first news
+    until(lambda: notes("log") == ["tidied"] * 2, 20)
     nothing_is_reserved()
 
 

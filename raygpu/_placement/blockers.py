@@ -2,7 +2,8 @@
 
 Ray would hand that GPU to the next task in its queue, sooner than any placement group could take it. Only a request
 that already waits in the node's own queue can come first. So idle actors ask for the same share, and the one that
-gets the bad GPU stays there.
+gets the bad GPU stays there. A node serves its kinds of request in an arbitrary order, so each of these actors is of
+a kind of its own. If a task comes first all the same, it costs that task a retry, and new actors are queued.
 """
 
 from __future__ import annotations
@@ -25,7 +26,8 @@ from raygpu._ray import private
 from raygpu._ray.mailbox import on_node
 from raygpu._ray.shipping import start_helper
 
-_MOST_AT_ONCE = 32
+_RIVALS = 16  # against one kind of task, they win 16 times in 17
+_MOST_AT_ONCE = 64
 _IN_THE_WAY_S = 2.0  # one that has got a good GPU keeps it this long, so that the others stay in the queue
 _GIVE_UP_S = 20.0
 
@@ -42,6 +44,8 @@ class _Started:
     since: float
     share: float
     is_in_group: bool
+    rivals: list[_Started]
+    """All that were queued together with it."""
     card: CardKey | None = None
 
 
@@ -57,11 +61,13 @@ class Blockers:
             index = next((n for n, (each, _) in enumerate(inside.bundles) if each == node_id), -1)
             options = {"num_cpus": 0, "scheduling_strategy": PlacementGroupSchedulingStrategy(inside.group, index)}
         free = private.free_resources().get(node_id, {}).get(f"GPU_group_{inside.id}" if inside else "GPU", 0)
-        for _ in range(min(math.ceil(capacity.units(free) / capacity.units(share)) + len(cards), _MOST_AT_ONCE)):
-            actor = start_helper(_Blocker, num_gpus=share, **options)
-            self._started.append(
-                _Started(actor, actor.call.remote("card"), time.monotonic(), share, inside is not None)
-            )
+        rivals: list[_Started] = []
+        for _ in range(min(math.ceil(capacity.units(free) / capacity.units(share)) + _RIVALS, _MOST_AT_ONCE)):
+            # No node has this label, so the selector rules out none.
+            selector = {**options.get("label_selector", {}), "raygpu-blocker": f"!{next(self._numbers)}"}
+            actor = start_helper(_Blocker, num_gpus=share, **options | {"label_selector": selector})
+            rivals.append(_Started(actor, actor.call.remote("card"), time.monotonic(), share, bool(inside), rivals))
+        self._started += rivals
 
     def keep(self, cards: Collection[CardKey]) -> set[CardKey]:
         now, held = time.monotonic(), dict.fromkeys(cards, 0.0)
@@ -70,7 +76,11 @@ class Blockers:
                 each.card = each.card or ray.get(each.future, timeout=0)
             if each.card in held:
                 held[each.card] += each.share * (not each.is_in_group)
-            elif not cards or now - each.since > (_IN_THE_WAY_S if each.card else _GIVE_UP_S):
+            elif (
+                any(rival.card in held for rival in each.rivals)
+                or not cards
+                or now - each.since > (_IN_THE_WAY_S if each.card else _GIVE_UP_S)
+            ):
                 ray.kill(each.actor)
                 self._started.remove(each)
         return {card for card, share in held.items() if share >= 1}

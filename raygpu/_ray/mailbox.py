@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import math
 import pickle
+import threading
 import time
 import uuid
 from collections import defaultdict
@@ -27,6 +28,11 @@ _MOST_WAITING = 1_000_000
 def on_node(node_id: str) -> dict[str, Any]:
     """Options for a task or actor that runs on one node, takes nothing, and joins no placement group."""
     return {"num_cpus": 0, "label_selector": {NODE_ID: node_id}, "scheduling_strategy": "DEFAULT"}
+
+
+def is_exiting_worker() -> bool:
+    """Ray ends a worker on the spot if a thread calls it now, which would cut short the user's exit handlers."""
+    return not threading.main_thread().is_alive() and ray.get_runtime_context().worker.mode != ray.SCRIPT_MODE
 
 
 def first_done(refs: list[Any], timeout_s: float = math.inf) -> Any:
@@ -101,11 +107,14 @@ class Mailbox:
         self.exchange(topic, event, "")
 
     def post_without_waiting(self, topic: str, event: object) -> None:
-        self._actor.post.remote(topic, pickle.dumps(event), "")
+        if not is_exiting_worker():
+            self._actor.post.remote(topic, pickle.dumps(event), "")
 
     def exchange(self, topic: str, event: object, key: str) -> list[Any]:
         """Post, and return the note that has been published for a key, if there is one."""
         for _ in range(2):
+            if is_exiting_worker():
+                break
             try:
                 return list(first_done([self._actor.post.remote(topic, pickle.dumps(event), key)], _ANSWER_S))
             except TimeoutError:  # it is still queued

@@ -85,6 +85,7 @@ class Health:
         for key, (host, card) in cards.items():
             if spec.check == "off" or (key not in self._cards and card.is_used_by_ray_alone):
                 self._tested_at[key] = self._now()
+                self._worked.add(key)
             elif not self.is_testing([key]):
                 devices[key] = Check(
                     "", "", host, key[0], 0, "done", self._session.clock.time(), 1, (Device(key[1], 0, card),)
