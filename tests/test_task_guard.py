@@ -243,7 +243,7 @@ def test_an_actor_takes_only_its_own_gpu_and_a_surplus_one_queues_behind_its_lik
     permits = [job.ask("actor", name=name) for name in ("Server", "W", "W", "W", "W")]
     assert [each.group.cards for each in permits] == [[1], [2], [3], [2], [3]]
     for card, name in (1, "Server"), (2, "W"), (3, "W"):
-        job.begin(card, f"actor {name}")
+        job.begin(card, f"actor {name}", 1, Process("node", 10 + card, 0))
     assert (len(job.run(40).lines), job.mailbox.notes) == (1, {})
 
 
@@ -341,7 +341,7 @@ def test_an_actor_that_waits_for_gpus_which_it_holds_itself_is_named(held, is_na
     job, server = Job(), Process("node", 2, 0)
     job.begin(0, "actor Server", held, server)
     job.ask("group", 2, process=server)
-    assert ["actor Server" in each.found for each in job.run(10).warnings] == [True] * is_named
+    assert ["held by actor Server" in each for each in job.run(10).lines] == [True] * is_named
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import math
 import pickle
-import threading
 import time
 import uuid
 from collections import defaultdict
@@ -17,6 +16,7 @@ from typing import Any
 import ray
 
 from raygpu._core.capacity import NODE_ID
+from raygpu._ray.private import is_exiting_worker
 
 _NAMESPACE = "raygpu"
 _ANSWER_S = 10.0
@@ -28,11 +28,6 @@ _MOST_WAITING = 1_000_000
 def on_node(node_id: str) -> dict[str, Any]:
     """Options for a task or actor that runs on one node, takes nothing, and joins no placement group."""
     return {"num_cpus": 0, "label_selector": {NODE_ID: node_id}, "scheduling_strategy": "DEFAULT"}
-
-
-def is_exiting_worker() -> bool:
-    """Ray ends a worker on the spot if a thread calls it now, which would cut short the user's exit handlers."""
-    return not threading.main_thread().is_alive() and ray.get_runtime_context().worker.mode != ray.SCRIPT_MODE
 
 
 def first_done(refs: list[Any], timeout_s: float = math.inf) -> Any:

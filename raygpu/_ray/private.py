@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import re
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -45,6 +46,7 @@ HOOKS = (
     f"{_NVIDIA}.get_current_node_accelerator_type",
     "ray._private.node:Node.kill_all_processes",
     "ray._private.worker:global_worker.original_visible_accelerator_ids",
+    "ray._private.worker:global_worker.actors",
 )
 
 SUBMIT_TASK, SUBMIT_ACTOR = "ray.remote_function:RemoteFunction._remote", "ray.actor:ActorClass._remote"
@@ -85,6 +87,22 @@ def found_address() -> str:
 def is_worker() -> bool:
     """Whether this process is one of Ray's workers, and not a driver."""
     return ray.is_initialized() and bool(ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
+
+
+_has_had_actor = threading.Event()
+
+
+def is_exiting_worker() -> bool:
+    """Ray ends such a worker on the spot if a thread calls it, which would cut the user's exit handlers short.
+
+    The first sign is that Ray lets go of the worker's actor. Python's own exit can begin a good while later.
+    """
+    worker = ray.get_runtime_context().worker
+    if worker.actors:
+        _has_had_actor.set()
+    elif _has_had_actor.is_set():
+        return True
+    return worker.mode != ray.SCRIPT_MODE and not threading.main_thread().is_alive()
 
 
 def raylet_entries() -> list[str] | None:

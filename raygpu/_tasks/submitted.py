@@ -16,7 +16,6 @@ import ray
 from raygpu._core.events import FROM_WORKERS
 from raygpu._core.tasks.messages import CANCELLED, Call, Outstanding, Permit, Wanted
 from raygpu._ray import private
-from raygpu._ray.mailbox import is_exiting_worker
 from raygpu._tasks import to_driver
 from raygpu._tasks.context import context
 
@@ -101,7 +100,7 @@ class Submitted:
 
     def _watch(self) -> None:
         pause_s = _POLL_S
-        while not (self._closed.wait(pause_s) or is_exiting_worker()):
+        while not (self._closed.wait(pause_s) or private.is_exiting_worker()):
             start = time.thread_time()
             with contextlib.suppress(Exception):  # the cluster may be out of reach for a moment
                 self._poll()

@@ -16,7 +16,6 @@ import wrapt
 from raygpu._devices import environment, libcuda
 from raygpu._devices.mask import MASK
 from raygpu._ray import job, private, store
-from raygpu._ray.mailbox import is_exiting_worker
 from raygpu._tasks import to_driver
 from raygpu._worker import torch_private
 
@@ -87,7 +86,7 @@ class _Watch:
             self._woken.wait(_FAST_S if time.monotonic() < self._fast_until else _SLOW_S)
             self._woken.clear()
             with contextlib.suppress(Exception):
-                if libcuda.is_loaded() and not (is_exiting_worker() or self._has_reserved()):
+                if libcuda.is_loaded() and not (private.is_exiting_worker() or self._has_reserved()):
                     from raygpu._worker.watching import unreserved
 
                     if unreserved.computes():

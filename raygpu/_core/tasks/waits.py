@@ -7,14 +7,14 @@ from collections.abc import Collection
 
 from raygpu._core import capacity
 from raygpu._core.capacity import Request
-from raygpu._core.events import Emit, Said, Warned
+from raygpu._core.events import Emit, Said
 from raygpu._core.session import Session
 from raygpu._core.tasks.attempts import Attempts
 from raygpu._core.tasks.messages import Began
 from raygpu._core.tasks.permits import Entry
 from raygpu._core.tasks.reservations import Reservations
 from raygpu._core.waiting import BUSY_FIX, Patience
-from raygpu.errors import Finding, RayGpuError, fault, listed
+from raygpu.errors import RayGpuError, fault, listed
 
 _OWN_JOB_S = 3.0  # an actor that was dropped a moment ago may still be ending
 _SELF_WAIT_S = 5.0
@@ -101,7 +101,7 @@ class Waits:
         )
 
     def _name_self_waits(self, entries: Collection[Entry], running: Collection[Began]) -> None:
-        """Only a warning, since a task may submit more work and return without waiting for it."""
+        """It is no error, since a task may submit more work and return without waiting for it."""
         now = self._session.clock.monotonic()
         old = [each for each in entries if now - each.since > _SELF_WAIT_S and not each.call.is_in_group]
         submitters = {each.wanted.process for each in old}
@@ -113,10 +113,8 @@ class Waits:
                 if self._cluster.admission.must_grow_for(together):
                     continue
                 names = listed(list(dict.fromkeys(each.label for each in holders)))
-                found = (
-                    f"{names} asks for {entry.call.label} with {request}, and itself holds the GPUs that this needs. "
-                    "If it waits for that, it waits for ever."
+                text = (
+                    f"{entry.call.label} needs {request}, which cannot fit beside the GPUs held by {names}, which has "
+                    "asked for it. If that waits for it, it waits for ever. Give it fewer GPUs, or none."
                 )
-                fix = f"give {names} fewer GPUs, or none if it only starts other work."
-                warning = Warned((Finding("insufficient-resources", found, fix),))
-                self._session.running.once(f"self-wait {names}", warning)
+                self._session.running.once(f"self-wait {names}", Said(text))
