@@ -164,7 +164,7 @@ def test_tasks_outlast_an_outage_and_never_go_on_without_cuda(sim, cluster, said
         ray.get(gpu_task(work, max_retries=0).remote())
 
 
-def test_a_task_starts_no_cuda_unless_its_code_does_or_the_check_is_chosen(sim, cluster):
+def test_a_task_starts_no_cuda_unless_its_code_does_or_the_check_is_chosen(sim, cluster, said):
     def launches():
         (child := multiprocessing.get_context("fork").Process(target=total)).start()
         child.join()
@@ -177,8 +177,9 @@ def test_a_task_starts_no_cuda_unless_its_code_does_or_the_check_is_chosen(sim, 
     with pytest.raises(RayGpuError, match="already guarded"):
         raygpu.init(device_ids=[2], guard_tasks=True, ignore_reinit_error=True)
     ray.shutdown()
-    raygpu.init(guard_tasks={"check": "worker", "if_unused": "ignore"})
+    raygpu.init(guard_tasks={"check": "worker", "if_unused": "ignore", "max_retries": 9})
     assert ray.get(gpu_task(lambda: torch.cuda.is_initialized()).remote())
+    assert [line for line in said() if "max_retries" in line and "plain tasks and actors" in line]
 
 
 def test_actors_avoid_a_crowded_gpu_take_only_their_own_and_run_their_exit_handlers(sim, cluster):

@@ -90,6 +90,7 @@ class TaskRun:
         if mailbox := self._mailbox:
             try:
                 session = self.run.connect(mailbox)
+                self.run.cluster.gpus.start_surveying()  # while the mailbox's process is starting
                 guard = Guard(session, mailbox, self.run.reporter.emit, checks_in_worker=self._checks_in_worker)
                 self._publish(guard)
                 self._keep_report()
@@ -145,7 +146,10 @@ class TaskRun:
         self.run.reporter.emit(Said(f"GPU tasks and actors run on {cards}.", is_plan=True))
         say(f"their report is in {folder}")
         others = [name for name in driver.flags.values if name not in (*TASK_FIELDS, *ALLOW_LISTS)]
-        say_unused(list(map(flag_for, others)), "plain tasks and actors, which Ray's own options govern")
+        unused = list(map(flag_for, others))
+        if self.run.spec.max_retries and "max_retries" in self.run.spec.model_fields_set:  # zero turns retests off
+            unused.append(flag_for("max_retries") if "max_retries" in driver.flags.values else "max_retries")
+        say_unused(unused, "plain tasks and actors, which Ray's own options govern")
 
     def end_script(self) -> None:
         """if_unused="error" has no call to be raised in."""

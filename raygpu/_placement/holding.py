@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +23,7 @@ from raygpu._ray import private
 
 PLACE_WAIT_S = 2.0
 _NO_ROOM_S = 0.15  # Ray's figures lag, and it tries a group again after 0.1 s
+_REPORT_S = 0.25  # a node reports its free resources every 0.1 s
 _POLL_S = 0.005
 _READ_WAIT_S = 60.0  # for a node that is alive, and slow to start a worker
 _SIGN_OF_LIFE_S = 1.5
@@ -97,6 +98,18 @@ class Holds:
 
     def _name(self) -> str:
         return self._prefix and f"{self._prefix}{next(self._numbers)}"
+
+
+def await_free(room: Mapping[CardKey, float]) -> None:
+    """Wait until Ray shows these released shares. A group that came sooner would be tried again only much later."""
+    deadline, shares = time.monotonic() + _REPORT_S, Counter[str]()
+    for (node_id, _), share in room.items():
+        shares[node_id] += capacity.units(share)
+    while time.monotonic() < deadline:
+        free = private.free_resources()
+        if all(capacity.units(free.get(node_id, {}).get("GPU", 0)) >= units for node_id, units in shares.items()):
+            return
+        time.sleep(_POLL_S)
 
 
 def free_gpus(node_id: str) -> list[str]:

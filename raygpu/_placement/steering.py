@@ -64,6 +64,7 @@ def steer(orders: Sequence[Order], nodes: Sequence[Node], rests: Held, prefix: s
         for order in orders:
             room = {card: part for card, part in holds.room.items() if order.allows(card)}
             holds.release(room)
+            holding.await_free(room)
             groups = result.groups[order.request] = list(_groups(order, room, nodes))
             if card := order.request.card:  # the next order must not land on what is left of this card
                 left = round(room.get(card, 0) - len(groups) * order.request.gpus, 4)
