@@ -36,7 +36,7 @@ class Cluster(fakes.Cluster):
         super().__init__(allowed, clock)
         self.limits = self.named_limits = (tuple(allowed),) * (len(self.allowed) < 4)
         self.blockers, self.queued_blockers, self.gone, self.free_gib = self, [], set(), {}
-        self._ids = itertools.count()
+        self._ids, self.demand, self.node = itertools.count(), [], NODE
 
     def card(self, number):
         return Card(number, f"GPU-{number}", total=16 * GIB, free=self.free_gib.get(number, 16) * GIB)
@@ -45,7 +45,7 @@ class Cluster(fakes.Cluster):
         return [each for each in self.usable() if allows(request.limits, ["node"], self.card(each))]
 
     def all_nodes(self):
-        return [NODE]
+        return [self.node]
 
     def usable_nodes(self, request):
         return [replace(NODE, resources={**NODE.resources, "GPU": len(self.suiting(request))})]
@@ -107,8 +107,14 @@ class Cluster(fakes.Cluster):
     def others_wait(self):
         return False
 
-    def is_queued_in_ray(self, request):
-        return bool(self.colleagues)
+    def queued_in_ray(self):
+        return [{"GPU": 1}] * bool(self.colleagues) + self.demand
+
+    def is_placed(self, reserved):
+        return False
+
+    def can_grow(self):
+        return False
 
     def refresh(self):
         pass
@@ -161,9 +167,9 @@ class Job:
         self.session.accept(event)
         return self.run(seconds, lambda: event.token in self.answers).answers.get(event.token)
 
-    def ask(self, kind="task", gpus=1, name="f", process=DRIVER, has=(), seconds=20, **fields):
-        call = Call(kind, name, Request([{"GPU": gpus, "CPU": 1}]), **fields)
-        return self.answer_to(Wanted(f"token{next(self._tokens)}", call, process, has), seconds)
+    def ask(self, kind="task", gpus=1, name="f", process=DRIVER, has=(), seconds=20, cpus=1, steers=False, **fields):
+        call = Call(kind, name, Request([{"GPU": gpus, "CPU": cpus}]), **fields)
+        return self.answer_to(Wanted(f"token{next(self._tokens)}", call, process, has, steers), seconds)
 
     def end(self, token):
         self.session.accept(Outstanding({token: 0}))
@@ -332,8 +338,88 @@ def test_a_wait_for_a_colleague_is_said_and_can_time_out_but_a_slow_start_is_no_
     assert [line.partition(":")[2] for line in job.run(15).lines] == [" task f they are busy."]
     assert ([each.code for each in job.run(15).warnings], job.mailbox.notes) == (
         ["wait-timeout"],
-        {"cancelled": [job.token]},
+        {"withdrawn": {job.token: True}},
     )
+
+
+def test_a_queue_of_short_tasks_is_no_wait():
+    job = Job(wait_timeout_s=5)
+    job.cluster.demand = [{"GPU": 1}]
+    job.ask()
+    job.session.accept(Outstanding({job.token: 5000}))
+    for number in range(20):
+        check = Check(f"short{number}", "", "host", "node", 7, "done", job.clock.now, 1, ())
+        job.session.accept(Repeated(check, "task f", job.clock.now, True, False))
+        job.run(1)
+    assert (job.lines, job.warnings) == ([], [])
+
+
+def test_an_actor_that_follows_a_task_does_not_keep_the_pool():
+    job = Job([2, 3])
+    job.ask()
+    task = job.token
+    assert job.ask("actor", seconds=2) is None
+    job.end(task)
+    assert job.run(5).answers[job.token].group.cards == [2]
+
+
+def test_a_group_that_waits_for_the_idle_part_of_a_pool_is_told_the_way_out():
+    job = Job([2, 3])
+    job.ask()
+    job.begin(2)
+    job.ask("group", name="g")
+    assert "group g" in job.lines[0]
+    assert "Make a long task an actor" in job.guard.holders()
+
+
+@pytest.mark.parametrize("has_left", [True, False])
+def test_a_nested_task_gets_a_further_pool_or_its_wait_is_named(has_left):
+    job, parent = Job([2, 3]), Process("node", 2, 0)
+    job.cluster.colleagues = {3}
+    job.ask()
+    job.begin(2, process=parent)
+    job.cluster.colleagues = set() if has_left else {3}
+    assert job.ask(name="child", process=parent).group.cards == [3 if has_left else 2]
+    assert ["held by task f" in each for each in job.run(10).lines] == [True] * (not has_left)
+
+
+def test_a_task_that_is_stuck_behind_an_actor_is_named_and_can_time_out():
+    job = Job([2], wait_timeout_s=10)
+    job.ask("actor", name="Server")
+    job.begin(2, "actor Server", process=Process("node", 2, 0))
+    job.ask()
+    assert "queued behind actor Server" in job.run(15).lines[0]
+    assert job.mailbox.notes == {"withdrawn": {job.token: True}}
+
+
+def test_the_thread_that_steers_a_run_is_not_kept_waiting():
+    job = Job([2])
+    job.cluster.colleagues = {2}
+    assert job.ask(steers=True).code == "insufficient-resources"
+
+
+@pytest.mark.parametrize(("cpus", "is_named"), [(1, False), (2, True)])
+def test_a_pool_books_no_default_cpu_and_work_that_it_starves_is_named(cpus, is_named):
+    job = Job([2, 3])
+    job.cluster.demand = [{"CPU": 8}]
+    assert job.ask(cpus=cpus).amounts["CPU"] == cpus * is_named
+    assert ["8 CPU" in each for each in job.run(20).lines] == [True] * is_named
+
+
+def test_tasks_whose_node_has_left_are_cancelled_if_they_could_run_elsewhere():
+    job = Job([2, 3])
+    job.ask()
+    job.cluster.node = replace(NODE, id="other")
+    assert "has left" in job.run(3).warnings[0].found
+    assert job.mailbox.notes == {"withdrawn": {job.token: True}}
+
+
+def test_the_permit_for_a_pool_of_bad_gpus_is_withdrawn_before_its_task_fails():
+    job = Job([2], wait_timeout_s=0.1)
+    job.ask()
+    task, job.cluster.verdicts = job.token, {2: "device-fault"}
+    assert not job.doubt(2, "device-fault", group_id="0").retry_helps
+    assert job.mailbox.notes == {"withdrawn": {task: False}}
 
 
 @pytest.mark.parametrize(("held", "is_named"), [(4, True), (2, False)])

@@ -199,6 +199,22 @@ def test_actors_avoid_a_crowded_gpu_take_only_their_own_and_run_their_exit_handl
     nothing_is_reserved()
 
 
+def test_a_long_call_that_follows_a_short_one_in_its_process_is_still_tried_at_its_end(sim, cluster):
+    def work(seconds):
+        total()
+        if seconds:
+            time.sleep(seconds)
+            spoil(kernel="wrong_result")
+        return os.getpid()
+
+    raygpu.init(device_ids=[3], guard_tasks=True)
+    task = gpu_task(work, max_calls=0, max_retries=0)
+    ray.get([task.remote(0) for _ in range(3)])
+    short, long = task.remote(0), task.remote(2)
+    with pytest.raises(RayGpuError, match="device-fault"):
+        ray.get([short, long])
+
+
 def test_a_pinned_call_waits_aloud_for_a_colleague_and_can_time_out(sim, cluster):
     ray.init()
     _colleague, cards = hold(1)

@@ -47,6 +47,9 @@ class Gpus(Protocol):
     def refresh(self) -> None:
         """Take note of nodes that have joined or left."""
 
+    def can_grow(self) -> bool:
+        """Whether an autoscaler may add GPUs that the run can use."""
+
     def all_nodes(self) -> list[Node]: ...
 
     def nodes(self, request: Request) -> list[Node]:
@@ -107,8 +110,8 @@ class Admission(Protocol):
     def cap(self, request: Request) -> int | None:
         """The memory that goes with that share."""
 
-    def is_queued_in_ray(self, request: Request) -> bool:
-        """Whether some task or actor waits there for as much of a GPU."""
+    def queued_in_ray(self) -> Sequence[Bundle]:
+        """The resources for which some task or actor waits there."""
 
     def shortage(self, request: Request) -> str:
         """Why a request is waiting."""
@@ -175,6 +178,9 @@ class Placer(Protocol):
 
     def is_unused(self, reserved: Reserved) -> bool:
         """Whether no worker holds any of its GPUs."""
+
+    def is_placed(self, reserved: Reserved) -> bool:
+        """False while Ray is looking for a node in place of one that has been lost."""
 
     def remove(self, reserved: Reserved) -> None: ...
 

@@ -147,7 +147,7 @@ class TaskRun:
         say(f"their report is in {folder}")
         others = [name for name in driver.flags.values if name not in (*TASK_FIELDS, *ALLOW_LISTS)]
         unused = list(map(flag_for, others))
-        if self.run.spec.max_retries and "max_retries" in self.run.spec.model_fields_set:  # zero turns retests off
+        if "max_retries" in self.run.spec.model_fields_set:
             unused.append(flag_for("max_retries") if "max_retries" in driver.flags.values else "max_retries")
         say_unused(unused, "plain tasks and actors, which Ray's own options govern")
 

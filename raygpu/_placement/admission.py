@@ -27,14 +27,13 @@ _MOST_TO_DIAGNOSE = 4
 
 
 class Admission:
+    queued_in_ray = staticmethod(private.demand)
+
     def __init__(self, spec: GpuSpec, gpus: UsableGpus, idle: IdleClaims, placer: Placer) -> None:
         self._spec, self._gpus, self._idle, self._placer = spec, gpus, idle, placer
         self.packing: dict[str | None, tuple[float, int | None]] = {}
         """By model: a worker's share of a card, and its cap in bytes."""
         self._admitted: set[tuple[Request, Avoided]] = set()
-
-    def is_queued_in_ray(self, request: Request) -> bool:
-        return capacity.units(request.gpus) in map(capacity.units, private.gpu_demand())
 
     def refuse_deadlock(self, waiting: Sequence[tuple[PlacementGroup, Request]]) -> None:
         deadlock.refuse(waiting, self._gpus)

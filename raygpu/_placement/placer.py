@@ -139,6 +139,9 @@ class Placer:
         free = ray.available_resources().get(f"GPU_group_{reserved.id}", 0)
         return capacity.units(free) >= capacity.units(capacity.total(each for _, each in reserved.bundles)["GPU"])
 
+    def is_placed(self, reserved: Reserved) -> bool:
+        return bool(ray.util.placement_group_table(reserved.group)["state"] == "CREATED")
+
     def remove(self, reserved: Reserved) -> None:
         remove_placement_group(reserved.group)
 

@@ -176,10 +176,10 @@ def earlier_attempts() -> int:
     return int(context.worker.core_worker.get_current_task_attempt_number())
 
 
-def gpu_demand() -> list[float]:
-    """The amounts of GPU for which some task or actor waits in Ray's queue. It lags by a second or two."""
+def demand() -> list[dict[str, float]]:
+    """The resources for which some task or actor waits in Ray's queue. It lags by a second or two."""
     demands = find(_STATUS)(ray.get_runtime_context().gcs_address).resource_demands.ray_task_actor_demand
-    return [each.bundle["GPU"] for demand in demands for each in demand.bundles_by_count if "GPU" in each.bundle]
+    return [dict(each.bundle) for demand in demands for each in demand.bundles_by_count]
 
 
 def is_dead(actor_id: str) -> bool:

@@ -7,9 +7,11 @@ and runs a kernel at the end. If something is wrong, it ends its process while R
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import pickle
 import sys
+import threading
 import time
 import uuid
 from collections.abc import Sequence
@@ -21,7 +23,7 @@ import ray
 from raygpu._core.events import FROM_WORKERS, Check, Failed, Fault, WorkerEvent, fault_at
 from raygpu._core.plan import Library, Plan
 from raygpu._core.starting.checks import COMPUTES_WRONGLY
-from raygpu._core.tasks.messages import Began, InDoubt, Instructions, Repeated, Verdict
+from raygpu._core.tasks.messages import Began, InDoubt, Instructions, Process, Repeated, Verdict
 from raygpu._devices.libraries import GPU_LIBRARIES
 from raygpu._devices.nvml import REPORT_CARD
 from raygpu._ray import job, private, store
@@ -34,6 +36,7 @@ from raygpu._worker.checking import driver_api, probe
 from raygpu._worker.checking.cuda_check import CudaCheck
 from raygpu._worker.context import context as worker_context
 from raygpu._worker.diagnosing import diagnosis, wheels
+from raygpu._worker.watching.monitor import Monitor
 from raygpu.errors import Finding, Outcome, RayGpuError, error_for
 
 _CHECK_EVERY_S = 1.0  # short calls of one function, in a process that Ray reuses, share a check for this long
@@ -58,19 +61,27 @@ class Guard:
         self._check: Check | None = None
         self._error: RayGpuError | None = None
         self._may_end_process = True
+        self._if_long: threading.Timer | None = None
 
     def __enter__(self) -> None:
         latest, context.short_call = context.short_call, None
         if latest and (latest.label, latest.ray_ids) == (self._label, ray.get_gpu_ids()) and self._start < latest.until:
             self._repeats, self._check, self._allocations = latest, latest.check, _allocations(latest.check)
             worker_context.passed = worker_context.passed and replace(worker_context.passed, task_id=None)
+            details = [ray.get_runtime_context().get_task_id(), to_driver.this_process(), threading.get_ident()]
+            self._if_long = threading.Timer(_CHECK_EVERY_S, self._watch_from_now, details)
         else:
             self._begin()
         self._call = work.call()
         self._call.__enter__()
+        if self._if_long:
+            self._if_long.start()
         context.on_failed_cuda_start = self._cuda_failed if self._check else None
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._if_long:
+            self._if_long.cancel()
+            self._if_long.join()
         self._call.__exit__(kind, error, traceback)
         if error:
             drop_own_frames(error)
@@ -111,6 +122,19 @@ class Guard:
             self._settle(faults)
         if context.failed_cuda_start and plan.mode != "off":
             self._cuda_failed(context.failed_cuda_start)
+
+    def _watch_from_now(self, call_id: str, process: Process, thread: int) -> None:
+        """A call that shares an earlier one's check has turned out long, so it gets a monitor after all."""
+        if (passed := worker_context.passed) and passed.plan.mailbox and self._check:
+            plan = replace(passed.plan, key=uuid.uuid4().hex, watch_use=False)
+            self._repeats, self._check = None, replace(self._check, key=plan.key, start=self._start, check_s=0)
+            worker.post(plan, Began(plan.key, call_id, self._label, False, plan.gpus, process))
+            worker.post(plan, self._check)
+            monitor = Monitor(plan, self._check, functools.partial(worker.post, plan), lambda: 0, is_repeat=True)
+            monitor.progress.thread, worker_context.passed = thread, replace(passed, plan=plan, monitor=monitor)
+            work.call(in_this_thread=False).__enter__()
+            self._call = work.call()
+            monitor.start()
 
     def _library(self, plan: Plan) -> Library:
         if plan.settings.library == "driver":
@@ -196,7 +220,7 @@ class Guard:
             has_used = _allocations(check) > self._allocations
             mailbox.post_without_waiting(FROM_WORKERS, Repeated(again, self._label, time.time(), has_used, bool(error)))
         outcome: Outcome = "failed" if isinstance(error, Exception) else "stopped" if error else "finished"
-        work.finish(outcome, conclusive=not error, tell=events.append)
+        work.finish(outcome, conclusive=not (error or self._if_long), tell=events.append)
         for event in events:
             worker.post(passed.plan, event)
         worker_context.passed = replace(passed, monitor=None, task_id=ray.get_runtime_context().get_task_id())

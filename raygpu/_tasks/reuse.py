@@ -50,12 +50,12 @@ def tie(label: str, plan: Plan, bad_ids: Collection[str], *, has_retry: Callable
         return Tie(error=fault("forbidden-device", found, fix), retry_helps=False)
     is_allowed, bad = assignment.allow_list(plan.limits), {uuids.get(each) for each in bad_ids}
     is_usable = bad.isdisjoint(tied) and all(is_allowed(card) for card in machine.cards if card.uuid in tied)
-    # The calls of one function swap GPUs whenever Ray renews their leases. A new process each time would be far slower.
-    is_swap = label == context.last_call and checked == set(tied) and not worker_context.suspects_card
-    if is_usable and (is_swap or not has_retry()):
+    # Ending the process would spend a retry, and lose the objects and actors that its earlier calls have made.
+    if is_usable and not (worker_context.suspects_card and has_retry()):
         text = f"Ray has reused a process for {label}, which keeps the GPU that it had first, as in plain Ray."
         to_driver.tell(f"reused for {label}", f"{text} To prevent that, {_OWN_PROCESS}.")
-        return Tie(keeps_cards=is_swap, is_unchecked=not is_swap)
+        is_known = context.last_call is not None and checked == set(tied)
+        return Tie(keeps_cards=is_known, is_unchecked=not is_known)
     found = f"earlier work in the process of {label} had started CUDA, so it cannot use the GPU that Ray assigned."
     to_driver.tell(f"left for {label}", f"{found} The process ends, which uses one of its retries in Ray.")
     return Tie(error=fault("forbidden-device", found, f"{_OWN_PROCESS}."))

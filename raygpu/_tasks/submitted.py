@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+import sys
 import threading
 import time
 import uuid
@@ -14,7 +14,7 @@ from typing import Any
 import ray
 
 from raygpu._core.events import FROM_WORKERS
-from raygpu._core.tasks.messages import CANCELLED, Call, Outstanding, Permit, Wanted
+from raygpu._core.tasks.messages import WITHDRAWN, Call, Outstanding, Permit, Wanted
 from raygpu._ray import private
 from raygpu._tasks import to_driver
 from raygpu._tasks.context import context
@@ -37,6 +37,7 @@ class Batch:
     """What shows the end of each: a task's result, an actor's id, or a placement group."""
     users: int = 0
     used_at: float = 0
+    is_withdrawn: bool = False
 
     @property
     def load(self) -> float:
@@ -57,6 +58,7 @@ class Submitted:
         """Around the submitting of a task or actor. This waits if the job has no GPU that it could be sent to."""
         with self._lock:
             known = [each for each in self._batches.values() if call.kind == "task" and each.call == call]
+            known = [each for each in known if not each.is_withdrawn]
             if batch := min(known, key=lambda each: each.load, default=None):
                 batch.users += 1
         try:
@@ -69,7 +71,7 @@ class Submitted:
 
     def _ask(self, call: Call, known: list[Batch], fallback: Batch | None) -> Batch:
         pools = tuple(each.permit.group.id.hex() for each in known if each.permit.group)
-        wanted = Wanted(uuid.uuid4().hex, call, to_driver.this_process(), pools)
+        wanted = Wanted(uuid.uuid4().hex, call, to_driver.this_process(), pools, _steers_a_run())
         try:
             answer = to_driver.ask(wanted, wanted.token) if to_driver.open_mailbox() else None
         except BaseException:  # the caller has been interrupted
@@ -129,8 +131,10 @@ class Submitted:
         is_due = event.counts != self._reported[0] or time.monotonic() - self._reported[1] > _REPORT_S
         if event.counts and is_due and (mailbox := to_driver.mailbox()):
             self._reported = dict(event.counts), time.monotonic()
-            for token in itertools.chain(*mailbox.exchange(FROM_WORKERS, event, CANCELLED)):
-                for each in list(self._batches[token].open) if token in self._batches else ():
+            (withdrawn,) = mailbox.exchange(FROM_WORKERS, event, WITHDRAWN) or [{}]
+            for batch in list(self._batches.values()):
+                batch.is_withdrawn = batch.token in withdrawn
+                for each in list(batch.open) if withdrawn.get(batch.token) else ():
                     if isinstance(each, ray.ObjectRef):
                         ray.cancel(each)
                     else:
@@ -144,6 +148,13 @@ def _ended(batch: Batch) -> list[Any]:
     if batch.call.kind == "actor":
         return list(filter(private.is_dead, calls))
     return [each for each in calls if ray.util.placement_group_table(each)["state"] == "REMOVED"]
+
+
+def _steers_a_run() -> bool:
+    """Train's controller has a session of its own."""
+    worker = getattr(sys.modules.get("raygpu._worker.context"), "context", None)
+    driver = getattr(sys.modules.get("raygpu._driver.context"), "driver", None)
+    return bool((worker and worker.session) or (driver and driver.is_in_a_run(counts_algorithms=True)))
 
 
 def give_back(token: str) -> None:

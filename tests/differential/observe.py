@@ -27,6 +27,9 @@ def class_name(actor):
 def look():
     actors = [each for each in ray._private.state.actors().values() if each["State"] != "PENDING_CREATION"]
     alive = [class_name(each) for each in actors if each["State"] != "DEAD"]
+    # The guard of plain tasks lasts as long as its job, and so do its mailbox and its helper for idle GPUs.
+    if any(each["Name"].startswith("mailbox/") for each in actors):
+        alive = [name for name in alive if not name.startswith("RayGpu")]
     return {
         "actors started": Counter(class_name(each) for each in actors if each["Pid"]),
         "actors left": sorted(name for name in alive if not name.startswith(_RAYS_LASTING_ACTORS)),

@@ -43,7 +43,7 @@ def outcome(folder, status, varies):
         name: path for name, path in paths.items() if not (_OF_RAYGPU.search(name) or _NOT_THE_PROGRAMS.match(name))
     }
     cluster = json.loads(Path(folder, "cluster.json").read_text()) if Path(folder, "cluster.json").exists() else {}
-    # raygpu's own actors may start, and the mailbox of guarded tasks lasts as long as its job.
+    # raygpu's own actors may start.
     # Train starts its PreemptionWatcher in the background, so a short run may end before that has a process.
     ignored = ("RayGpu", "PreemptionWatcher")
     started = {name: n for name, n in cluster.get("actors started", {}).items() if not name.startswith(ignored)}
@@ -63,7 +63,7 @@ def outcome(folder, status, varies):
         },
         "results": results,
         "actors started": started,
-        "actors left": [name for name in cluster.get("actors left", ()) if name != "RayGpuMailbox"],
+        "actors left": cluster.get("actors left", []),
         "groups left": cluster.get("groups left", 0),
     }
     if varies:

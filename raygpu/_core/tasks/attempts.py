@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from raygpu._core.session import Session
 from raygpu._core.tasks.messages import Began, Process, Repeated
 
 _UNUSED_CALLS = 3
+_RECENT_S = 3.0
 _SILENT_S = 45.0  # a worker that is alive sends a sample every 30 s
 
 
@@ -31,6 +33,13 @@ class Attempts:
         self._unused: Counter[str] = Counter()
         self._used: set[str] = set()
         """These two go by label."""
+        self._task_seen_at = -math.inf
+
+    @property
+    def has_tasks_at_work(self) -> bool:
+        """Short tasks are over before anyone looks, so one that has just begun or ended counts too."""
+        is_recent = self._session.clock.monotonic() - self._task_seen_at < _RECENT_S
+        return is_recent or any(not each.is_actor for each in self.running())
 
     def running(self) -> list[Began]:
         return [each.began for each in self._by_key.values() if not each.is_over]
@@ -44,6 +53,8 @@ class Attempts:
 
     def begin(self, began: Began) -> None:
         session = self._session
+        if not began.is_actor:
+            self._task_seen_at = session.clock.monotonic()
         for earlier in [each for each in self._by_key.values() if each.began.call_id == began.call_id]:
             session.record_checks(earlier.launch, ended=True)
             if any(each.outcome == "running" for each in session.running.of(earlier.launch)):
@@ -56,6 +67,7 @@ class Attempts:
 
     def repeat(self, event: Repeated) -> None:
         attempt, use = event.check.attempt, Use("yes" if event.has_used_gpu else "unknown")
+        self._task_seen_at = self._session.clock.monotonic()
         self._used.update([event.label] if event.has_used_gpu else ())
         self._emit(Judged(event.check, event.label, 0, started=True, is_call=True))
         self._emit(Measured(attempt, (use,) * len(event.check.devices), ()))
@@ -73,6 +85,8 @@ class Attempts:
             return replace(usage, conclusive=usage.conclusive and label not in self._used)
         self._unused[label] += uses == {"no"}
         attempt.is_over = True
+        if not attempt.began.is_actor:
+            self._task_seen_at = self._session.clock.monotonic()
         is_telling = outstanding[label] <= 1 or self._unused[label] >= _UNUSED_CALLS
         return replace(
             usage, conclusive=usage.conclusive and ("yes" in uses or (is_telling and label not in self._used))

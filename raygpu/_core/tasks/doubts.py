@@ -16,6 +16,7 @@ from raygpu._core.tasks.reservations import Reservations
 from raygpu.errors import Finding, RayGpuError, Scope, error_for
 
 _QUEUE_S = 0.5  # for a blocker to reach its node's queue
+_WITHDRAW_S = 2.5  # for the caller to hear that it is to send no further call into a reservation
 _IN_A_GROUP = "Its placement group fixes its GPUs, so it cannot move. Remove the group and make a new one."
 _IN_A_RESERVATION = "The GPUs that were reserved for it cannot be changed. Submit it again, and it gets others."
 
@@ -91,7 +92,8 @@ class Doubts:
             return Verdict(causes, retry_helps=False, note=_IN_A_GROUP)
         gpus = len(event.check.devices)
         if reservation:
-            reservation.bad_gpus = (reservation.bad_gpus | bad) & (health.bad | health.forbidden)
+            if not reservation.bad_gpus >= bad:
+                reservation.bad_gpus, reservation.spoiled_at = reservation.bad_gpus | bad, now
             has_others = math.ceil(reservation.gpus) - len(reservation.bad_gpus) >= gpus
         else:
             request = Request([{"GPU": gpus}])
@@ -104,6 +106,8 @@ class Doubts:
                     f"{event.label} has no working GPU. Those that worked earlier are retested for up to {wait_s:g} s."
                 )
                 self._session.running.once(f"outage {event.label}", Said(text))
+                return None
+            if reservation and now - reservation.spoiled_at < _WITHDRAW_S:
                 return None
             return Verdict(causes, retry_helps=False, note=_IN_A_RESERVATION if reservation else "")
         if doubt.blocked_at is None:

@@ -13,7 +13,7 @@ from raygpu._core.tasks.attempts import Attempts
 from raygpu._core.tasks.doubts import Doubts
 from raygpu._core.tasks.health import Health
 from raygpu._core.tasks.messages import (
-    CANCELLED,
+    WITHDRAWN,
     Began,
     CallEvent,
     InDoubt,
@@ -43,7 +43,7 @@ class Guard:
         self._waits = Waits(session, emit, self._attempts, self._reservations)
         self.holders = self._waits.holders
         self._entries: dict[str, Entry] = {}
-        self._cancelled: list[str] = []
+        self._withdrawn: dict[str, bool] = {}
         self._looked_at = self._probed_at = self._used_at = self._now()
         plan = session.plan(1, one_card())
         mode = "ahead" if session.spec.check == "worker" and not checks_in_worker else plan.mode
@@ -156,15 +156,22 @@ class Guard:
         entries, now = list(self._entries.values()), self._now()
         if entries:
             self._cluster.gpus.refresh()
+        self._reservations.review(self._health.bad | self._health.forbidden)
         for entry, error in self._waits.look(entries):
             if entry.permit is None:
                 self._refuse(entry, error)
-            elif entry.wanted.token not in self._cancelled:
-                self._doubts.last_error = error
-                self._cancelled = [*(each for each in self._cancelled if each in self._entries), entry.wanted.token]
-                self._mailbox.publish({CANCELLED: self._cancelled})
+            elif not entry.is_cancelled:
+                self._doubts.last_error, entry.is_cancelled = error, True
                 warning = Warned(error.findings, "The calls that wait for this are cancelled.")
                 self._session.running.once(f"cancelled {entry.call.label}", warning)
+        withdrawn = {
+            token: each.is_cancelled
+            for token, each in self._entries.items()
+            if each.is_cancelled or (each.reservation and each.reservation.is_spoiled)
+        }
+        if withdrawn != self._withdrawn:
+            self._withdrawn = withdrawn
+            self._mailbox.publish({WITHDRAWN: withdrawn})
         if now - self._probed_at > _PROBE_S:
             self._probed_at = now
             self._forget_ended_processes()

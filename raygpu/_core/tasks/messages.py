@@ -12,8 +12,8 @@ from raygpu._core.events import Check, Fault
 from raygpu._core.plan import Plan
 from raygpu.errors import Finding
 
-CANCELLED = "cancelled"
-"""The key of the mailbox's note that lists the tokens whose calls have waited for too long."""
+WITHDRAWN = "withdrawn"
+"""The key of the mailbox's note on permits that no further call may use: by token, whether to cancel their calls."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,8 @@ class Wanted:
     process: Process
     pools: tuple[str, ...] = ()
     """The ids of the pools that it already has for such tasks. It then takes None for an answer."""
+    steers_a_run: bool = False
+    """The caller is the thread that a trainer, sweep or algorithm needs in order to go on, and to free its GPUs."""
 
     @property
     def busy_token(self) -> str:

@@ -24,6 +24,7 @@ from raygpu._devices.sizes import CONTEXT_ALLOWANCE
 FIRST_POOL_GPUS = 8
 """The most GPUs that a job's first pool takes. Each further pool may double what the job has."""
 _NEWS_S = 0.6  # for the driver to hear that an actor has died, or that a group has been removed
+_POOL_S = 3.0  # for a pool to empty, as an actor that is sent there keeps all of it for life
 _BLOCKED_S = 2.0
 _READING_S = 5.0
 
@@ -46,6 +47,9 @@ class Entry:
     has_waited: bool = False
     """It is a group, and its caller has gone on with a stand-in."""
     is_held_up_by_own_job: bool = False
+    has_fallback: bool = False
+    """It is a task, and can queue in a pool if no further GPU is free."""
+    is_cancelled: bool = False
     permit: Permit | None = None
     reservation: Reservation | None = None
     count: int = 1
@@ -82,7 +86,11 @@ class Permits:
 
     def _into_reservation(self, entry: Entry, request: Request) -> Permit | None:
         call = entry.call
-        if (reservation := self._at_hand(entry) or self._reserve(entry, request)) is None:
+        reservation = at_hand = self._at_hand(entry)
+        entry.has_fallback = bool(at_hand or entry.wanted.pools)
+        if at_hand is None or at_hand.load >= 1:  # the caller may be the very task that fills that pool
+            reservation = self._reserve(entry, request) or (at_hand if entry.is_busy else None)
+        if reservation is None:
             return None
         entry.reservation, reservation.loads[entry.wanted.token] = reservation, call.request.gpus
         if call.kind == "group":
@@ -151,7 +159,7 @@ class Permits:
         is_full = is_full and not self._cluster.admission.must_grow_for(together)
         if is_full:
             self.withdraw(entry)
-            entry.is_busy = bool(entry.wanted.pools) or self._has_waited_for_news(entry)
+            entry.is_busy = entry.has_fallback or self._has_waited_for_news(entry)
         else:
             if entry.asked is None:
                 placer.ask(asked := self._to_reserve(call, request))
@@ -168,13 +176,15 @@ class Permits:
 
     def _has_waited_for_news(self, entry: Entry) -> bool:
         """Of many calls in a row that find every GPU taken, only the first waits."""
-        return self._now() - entry.since > _NEWS_S or self._now() - self._queued_at < _NEWS_S
+        is_pool_in_the_way = any(each.is_pool and each.loads for each in self._reservations.by_id.values())
+        wait_s = _POOL_S if is_pool_in_the_way and entry.call.kind == "actor" else _NEWS_S
+        return self._now() - entry.since > wait_s or self._now() - self._queued_at < _NEWS_S
 
     def _is_blocked(self, entry: Entry, asked: Request) -> bool:
         placer = self._cluster.placer
         if not placer.needs_steering(asked):
             return self._now() - entry.since > _BLOCKED_S
-        if entry.wanted.pools:
+        if entry.has_fallback:
             return not placer.is_coming(asked)
         return placer.is_blocked(asked) and all(each.loads for each in self._reservations.by_id.values())
 
@@ -192,7 +202,7 @@ class Permits:
     def _to_queue_in(self, entry: Entry, own: list[Reservation], *, is_full: bool) -> Reservation | None:
         """A call stays in the group that it is sent to. So it waits there only if no other GPU can come free."""
         call = entry.call
-        if call.kind == "group" or call.is_detached or entry.wanted.pools:
+        if call.kind == "group" or call.is_detached or entry.has_fallback:
             return None
         shared = [each for each in own if each.loads and each.call.kind != "group" and not each.call.is_detached]
         if not is_full:

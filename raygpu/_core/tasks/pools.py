@@ -1,9 +1,9 @@
 """The size of a pool, which is a placement group for pinned tasks, and what each task takes from it.
 
 A task in a group takes all its resources from the group's bundle. So a pool books CPUs and memory for as many tasks as
-Ray would run at once on its GPUs. It leaves at least half of what is free on the node, because its tasks may be waiting
-for the results of CPU tasks. If that is less than the tasks ask for, each takes a proportionally smaller amount, and so
-the same number of them run at once. Custom resources are always booked in full.
+Ray would run at once on its GPUs. But its tasks may be waiting for the results of CPU tasks. So it leaves at least half
+of what is free on the node, and books nothing for the one CPU that a task gets by default. Each task then takes a
+proportionally smaller amount, and so the same number of them run at once. Custom resources are always booked in full.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ def _bundle(task: Bundle, gpus: float, node: Node, free: Bundle) -> dict[str, fl
     bundle = {"GPU": min(gpus, math.ceil(count * task["GPU"]))}
     bundle |= {name: round(amount * count, 4) for name, amount in custom.items()}
     least = int(count < _on_gpus(task, gpus))  # something has to limit tasks that take a tiny share of a GPU
-    for name in task.keys() & DIVISIBLE:
+    for name in (each for each in DIVISIBLE if task.get(each, 0) > (0 if least else 1)):
         bundle[name] = min(math.ceil(task[name] * count), max(free.get(name, 0) // 2, least))
     return {name: amount for name, amount in bundle.items() if amount}
 

@@ -5,7 +5,7 @@ Tasks share a *pool*, in which Ray queues them. An actor gets a group of its own
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 
 from raygpu._core import capacity
@@ -27,6 +27,10 @@ class Reservation:
     """By the token of each permit for it, the GPUs that the outstanding calls ask for."""
     used_at: float = 0
     bad_gpus: set[CardKey] = field(default_factory=set)
+    spoiled_at: float = 0
+    """When the latest of those was found."""
+    is_lost: bool = False
+    """It is a pool whose nodes have all left."""
 
     @property
     def gpus(self) -> float:
@@ -35,6 +39,15 @@ class Reservation:
     @property
     def is_pool(self) -> bool:
         return self.call.kind == "task"
+
+    @property
+    def load(self) -> float:
+        """Above 1, calls are queued in it."""
+        return sum(self.loads.values()) / self.gpus
+
+    @property
+    def is_spoiled(self) -> bool:
+        return self.is_lost or len(self.bad_gpus) >= self.gpus
 
 
 class Reservations:
@@ -54,7 +67,7 @@ class Reservations:
             node = nodes.get(node_id)
             if node and capacity.matches(selector, node.labels) and (amounts := pools.amounts_in(bundle, task, node)):
                 fitting[index] = amounts, pools.tasks_at_once(task, bundle["GPU"], node)
-        if not fitting or len(reservation.bad_gpus) >= reservation.gpus:
+        if not fitting or reservation.is_spoiled:
             return None
         index = min(fitting) if selector and len(fitting) < len(reservation.reserved.bundles) else -1
         amounts = {name: min(each[name] for each, _ in fitting.values()) for name in pools.DIVISIBLE}
@@ -65,9 +78,17 @@ class Reservations:
         fitting = [each for each in candidates if self.permit(each, call)]
         return min(
             fitting,
-            key=lambda each: (each.call.label != call.label, sum(each.loads.values()) / each.gpus),
+            key=lambda each: (each.call.label != call.label, each.load),
             default=None,
         )
+
+    def review(self, bad_gpus: Set[CardKey]) -> None:
+        """Take note of GPUs that have recovered, and of nodes that have left."""
+        alive = {node.id for node in self._cluster.gpus.all_nodes()}
+        for each in self.by_id.values():
+            each.bad_gpus &= bad_gpus
+            has_left = each.is_pool and alive.isdisjoint(node_id for node_id, _ in each.reserved.bundles)
+            each.is_lost = has_left and not self._cluster.placer.is_placed(each.reserved)
 
     def release_unused(self, *, is_urgent: bool) -> None:
         """Removing a group kills its workers, so it waits until they have left. A group of the user's is theirs."""

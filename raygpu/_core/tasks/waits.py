@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import replace
 
 from raygpu._core import capacity
-from raygpu._core.capacity import Request
+from raygpu._core.capacity import Bundle, Node, Request
 from raygpu._core.events import Emit, Said
 from raygpu._core.session import Session
 from raygpu._core.tasks.attempts import Attempts
@@ -18,6 +19,10 @@ from raygpu.errors import RayGpuError, fault, listed
 
 _OWN_JOB_S = 3.0  # an actor that was dropped a moment ago may still be ending
 _SELF_WAIT_S = 5.0
+_WHOLE_POOL = (
+    " Pinned tasks keep all of their pool until the last has ended. Make a long task an actor, and start it before the"
+    " tasks, or start Ray with only the allowed GPUs."
+)
 
 
 class Waits:
@@ -25,6 +30,7 @@ class Waits:
         self._session, self._cluster, self._emit = session, session.cluster, emit
         self._attempts, self._reservations = attempts, reservations
         self._patience: dict[str, Patience] = {}
+        self._look_at = 0.0
 
     def holders(self) -> str:
         """A sentence on what the job's own tasks, actors and groups hold. Empty if they hold nothing."""
@@ -36,16 +42,19 @@ class Waits:
             reserved[each.call.label] += each.gpus * bool(each.loads)
         held = {label: max(gpus[label], reserved[label]) for label in {**gpus, **reserved}}
         parts = [f"{label} holds {amount:g} GPU{'s' * (amount > 1)}" for label, amount in held.items() if amount]
-        return f"In this job, {listed(parts, 4)}." if parts else ""
+        has_idle_gpus = any(each.is_pool and 0 < each.load < 1 for each in self._reservations.by_id.values())
+        return f"In this job, {listed(parts, 4)}.{_WHOLE_POOL * has_idle_gpus}" if parts else ""
 
     def refuse_if_endless(self, entry: Entry) -> None:
         """For a caller that waits for its permit. It cannot end what holds the GPUs while it does."""
         waited_s = self._session.clock.monotonic() - entry.since
-        if entry.is_blocking and entry.is_held_up_by_own_job and waited_s > _OWN_JOB_S:
+        is_own_job = entry.is_held_up_by_own_job or (entry.is_busy and entry.wanted.steers_a_run)
+        if entry.is_blocking and is_own_job and waited_s > _OWN_JOB_S:
             call = entry.call
             allowed = self._cluster.gpus.description(call.request)
+            holders = self.holders() or "They are taken, and a run that may hold them cannot go on during this call."
             found = (
-                f"{call.label} needs {call.request}, and may use only {allowed}. {self.holders()} "
+                f"{call.label} needs {call.request}, and may use only {allowed}. {holders} "
                 "Work that is pinned to some of a cluster's GPUs cannot wait for those in Ray's queue."
             )
             fix = "use a group only once its ready() has resolved" if call.kind == "group" else "end those first"
@@ -53,8 +62,10 @@ class Waits:
 
     def look(self, entries: Collection[Entry]) -> list[tuple[Entry, RayGpuError]]:
         """Call this once a second. Returns the entries whose wait has timed out, each with its error."""
-        running, expired = self._attempts.running(), []
+        running, expired = self._attempts.running(), list[tuple[Entry, RayGpuError]]()
         self._name_self_waits(entries, running)
+        self._name_starved_work()
+        expired += [(each, error) for each in entries if (error := self._lost_pool(each))]
         waiting = {each.call.label: each for each in entries if self._is_waiting(each, entries, running)}
         self._patience = {label: each for label, each in self._patience.items() if label in waiting}
         for label, entry in waiting.items():
@@ -67,18 +78,49 @@ class Waits:
 
     def _is_waiting(self, entry: Entry, entries: Collection[Entry], running: Collection[Began]) -> bool:
         call = entry.call
-        if any(not each.is_actor for each in running) and not (entry.permit is None and entry.is_blocking):
+        if entry.permit is None:  # a group that was promised for later may queue behind tasks that fill the GPUs
+            is_queue = all(each.load >= 1 for each in self._reservations.by_id.values() if each.is_pool)
+            return entry.is_blocking or not (self._attempts.has_tasks_at_work and is_queue)
+        if self._attempts.has_tasks_at_work:
             return False
-        if entry.permit is None:
-            return True
         if call.kind == "group" or call.is_in_group:
             return False
         submitted = sum(each.count for each in entries if each.call.label == call.label)
         if submitted <= sum(each.label == call.label for each in running):
             return False
         if entry.reservation:
-            return sum(entry.reservation.loads.values()) > entry.reservation.gpus and not entry.reservation.is_pool
-        return self._cluster.admission.is_queued_in_ray(call.request)  # or its process may only be slow to start
+            return entry.reservation.is_lost or (entry.reservation.load > 1 and not entry.reservation.is_pool)
+        # Otherwise its process may only be slow to start.
+        queued = (capacity.units(each.get("GPU", 0)) for each in self._cluster.admission.queued_in_ray())
+        return capacity.units(call.request.gpus) in queued
+
+    def _lost_pool(self, entry: Entry) -> RayGpuError | None:
+        """If no other node could run the tasks, they wait for a new one, as in Ray."""
+        request = entry.call.request
+        if not (entry.reservation and entry.reservation.is_lost) or self._cluster.gpus.can_grow():
+            return None
+        if capacity.misfit(request, self._cluster.gpus.nodes(request)):
+            return None
+        found = f"the node whose GPUs were reserved for {entry.call.label} has left, and pinned work cannot move."
+        return fault("insufficient-resources", found, "submit it again, and it gets other GPUs.")
+
+    def _name_starved_work(self) -> None:
+        """A pool's tasks may be waiting for the result of work that the pool itself keeps from starting."""
+        now = self._session.clock.monotonic()
+        pools = [each for each in self._reservations.by_id.values() if each.is_pool and each.loads]
+        booked = [each for pool in pools for each in pool.reserved.bundles if each[1].keys() != {"GPU"}]
+        if self._attempts.has_tasks_at_work or not booked:
+            self._look_at = now + _SELF_WAIT_S
+        elif now > self._look_at:
+            self._look_at, nodes = now + _SELF_WAIT_S, self._cluster.gpus.all_nodes()
+            left = [_without(node, capacity.total(b for node_id, b in booked if node_id == node.id)) for node in nodes]
+            for request in (Request([each]) for each in self._cluster.admission.queued_in_ray() if "GPU" not in each):
+                if capacity.misfit(request, left) and not capacity.misfit(request, nodes):
+                    text = (
+                        f"work that needs {request} cannot start beside what is held for {pools[0].call.label}. If "
+                        "that waits for it, it waits for ever. Submit it once its arguments are ready, with ray.wait."
+                    )
+                    self._session.running.once(f"starved {request}", Said(text))
 
     def _spend(self, entry: Entry) -> None:
         """A pool may have more actors than GPUs, and work well with those that it gets. That is said once."""
@@ -86,7 +128,7 @@ class Waits:
 
         def is_surplus() -> bool:
             is_beside_its_like = any(each.label == label for each in self._attempts.running())
-            return bool(entry.reservation or (entry.permit and is_beside_its_like))
+            return bool(entry.permit and entry.call.kind == "actor" and is_beside_its_like)
 
         def say(notice: Said) -> None:
             if is_surplus():
@@ -96,9 +138,10 @@ class Waits:
 
         patience = self._patience.setdefault(label, Patience(session.spec.wait_timeout_s, say, session.clock))
         may_expire = not (is_surplus() or self._cluster.placer.is_steering)
-        patience.spend(
-            lambda: f"{label} {self._cluster.admission.shortage(entry.call.request)}", BUSY_FIX, may_expire=may_expire
-        )
+        holder = entry.reservation and not entry.reservation.is_pool and entry.reservation.call.label
+        behind = f" It is queued behind {holder}, and cannot move to another GPU that comes free." if holder else ""
+        shortage = self._cluster.admission.shortage
+        patience.spend(lambda: f"{label} {shortage(entry.call.request)}{behind}", BUSY_FIX, may_expire=may_expire)
 
     def _name_self_waits(self, entries: Collection[Entry], running: Collection[Began]) -> None:
         """It is no error, since a task may submit more work and return without waiting for it."""
@@ -109,12 +152,17 @@ class Waits:
         for entry in (each for each in old if any(holder.process == each.wanted.process for holder in holders)):
             request = entry.call.request
             together = Request([*({"GPU": each.gpus} for each in holders), *request.bundles])
-            if capacity.misfit(together, self._cluster.gpus.nodes(request)):
-                if self._cluster.admission.must_grow_for(together):
-                    continue
+            is_only_pool = [entry.reservation] == list(self._reservations.by_id.values())
+            is_pool_full = entry.reservation and is_only_pool and together.gpus > entry.reservation.gpus
+            is_cluster_full = capacity.misfit(together, self._cluster.gpus.nodes(request))
+            if is_pool_full or (is_cluster_full and not self._cluster.admission.must_grow_for(together)):
                 names = listed(list(dict.fromkeys(each.label for each in holders)))
                 text = (
                     f"{entry.call.label} needs {request}, which cannot fit beside the GPUs held by {names}, which has "
                     "asked for it. If that waits for it, it waits for ever. Give it fewer GPUs, or none."
                 )
                 self._session.running.once(f"self-wait {names}", Said(text))
+
+
+def _without(node: Node, booked: Bundle) -> Node:
+    return replace(node, resources={name: amount - booked.get(name, 0) for name, amount in node.resources.items()})
