@@ -12,6 +12,7 @@ from raygpu._driver.explicit_zero import RLLIB_MARK
 
 LISTS = ["_ray/private.py", "train/_private.py", "tune/_private.py", "rllib/_private.py", "_worker/torch_private.py"]
 OF_PYTHON = {"_exit", "_getframe", "_run_module_as_main", "_current_frames", "_fields_"}
+STORED_BY_RAYGPU = {"_wishes"}
 SOURCES = {path: ast.parse(path.read_text()) for path in sorted((ROOT / "raygpu").rglob("*.py"))}
 
 
@@ -70,7 +71,7 @@ def unlisted(sources):
     listed = {word for name in LISTS for word in re.findall(r"\w+", (ROOT / "raygpu" / name).read_text())}
     found = set()
     for path, tree in sources.items():
-        foreign = {name for name in used(tree) if is_private(name)} - own - OF_PYTHON
+        foreign = {name for name in used(tree) if is_private(name)} - own - OF_PYTHON - STORED_BY_RAYGPU
         found |= {(path.name, name) for name in {*foreign, *private_imports(tree), *inherited(path, tree)} - listed}
     return sorted(found)
 
@@ -80,9 +81,9 @@ def test_every_private_name_is_listed():
 
 
 def test_the_scan_finds_each_way_of_using_one():
-    source = "from ray._private.a import first\ntrial._second\ngetattr(trial, '_third')\nTuner(_fourth=1)"
+    source = "from ray._private.a import unheard_of\ntrial._second\ngetattr(trial, '_third')\nTuner(_fourth=1)"
     found = unlisted({**SOURCES, ROOT / "raygpu" / "new.py": ast.parse(source)})
-    assert [name for file, name in found if file == "new.py"] == ["_fourth", "_second", "_third", "first"]
+    assert [name for file, name in found if file == "new.py"] == ["_fourth", "_second", "_third", "unheard_of"]
 
 
 def test_no_module_is_part_of_an_import_cycle():
