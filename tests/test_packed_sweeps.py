@@ -222,12 +222,12 @@ def test_rllib_trials_share_a_card(sim):
     class Together(PPO):
         def training_step(self):
             super().training_step()
-            time.sleep(2)  # no trial is added to a GPU that is busy
+            time.sleep(4)  # no trial is added to a busy GPU, and a simulated one is busy for 1.5 s after a kernel
             note(log, os.getpid())
             self.metrics.log_value("together", len(set(notes(log))), window=1)
 
     log, config = os.path.abspath("log"), PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0)
     config.training(train_batch_size_per_learner=64, minibatch_size=32, num_epochs=1, lr=tune.grid_search([0.1, 0.2]))
-    run = tune.RunConfig(storage_path=os.getcwd(), verbose=0, stop={"together": 2, "training_iteration": 30})
+    run = tune.RunConfig(storage_path=os.getcwd(), verbose=0, stop={"together": 2, "training_iteration": 15})
     results = gpu_tuner(Together, resources={**AUTO, "device_ids": [1]}, param_space=config, run_config=run).fit()
     assert ([each.metrics["together"] for each in results], sim.cards("compute")) == ([2, 2], {1})

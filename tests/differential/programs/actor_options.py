@@ -47,6 +47,7 @@ while groups:
     group = groups.pop(ray.wait(list(groups))[0][0])
     entry = ray.util.placement_group_table(group)
     inside = Model.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group)).remote(entry["name"])
-    note("results", [entry[key] for key in ("name", "state", "strategy", "bundles")], outcome(inside.ask.remote()))
+    bundle = sorted(entry["bundles"][0].items())
+    note("results", [entry[key] for key in ("name", "state", "strategy")], bundle, outcome(inside.ask.remote()))
     ray.kill(inside)
     ray.util.remove_placement_group(group)
