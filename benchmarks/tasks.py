@@ -99,3 +99,24 @@ def short_tasks(bench, variant):
 
     pinned = variant.endswith("pinned")
     return timed(bench, OURS if pinned else variant, 4 if pinned else 2, work, pinned)
+
+
+@case(variants=(OURS,), rounds=1, cards=4)
+def many_tasks(bench, variant):
+    """100,000 empty tasks on two cards of four, in waves of 1,000, and the memory that they leave"""
+    import psutil
+
+    def megabytes():
+        own = [each for each in psutil.process_iter(["cmdline"]) if "ray::RayGpuMailbox" in str(each.info)]
+        return [each.memory_info().rss / 1e6 for each in (psutil.Process(), *own)]
+
+    def work(ray):
+        task = ray.remote(num_gpus=1, max_calls=0)(lambda: psutil.Process().memory_info().rss / 1e6)
+        readings = []
+        for _ in range(100):
+            worker = max(ray.get([task.remote() for _ in range(1000)]))
+            readings.append([*megabytes(), worker])
+        names = (f"growth of {each} from task 20,000 on, MB" for each in ("the driver", "the mailbox", "a worker"))
+        return {name: last - early for name, early, last in zip(names, readings[19], readings[-1], strict=True)}
+
+    return timed(bench, variant, 4, work, pinned=True)
