@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import contextlib
 import multiprocessing
 import os
 import subprocess
@@ -213,6 +214,19 @@ def test_a_long_call_that_follows_a_short_one_in_its_process_is_still_tried_at_i
     short, long = task.remote(0), task.remote(2)
     with pytest.raises(RayGpuError, match="device-fault"):
         ray.get([short, long])
+
+
+@pytest.mark.parametrize("has_hook", [True, False])
+def test_cuda_that_was_started_before_the_guard_is_blamed_only_on_a_setup_hook(sim, cluster, has_hook):
+    def starts_cuda():
+        return int(torch.ones(1, device="cuda").sum())
+
+    ray.init(runtime_env={"worker_process_setup_hook": starts_cuda} if has_hook else None)
+    assert ray.get(gpu_task(starts_cuda, max_calls=0).remote()) == 1
+    _colleague = hold(1)
+    raygpu.init(guard_tasks=True, ignore_reinit_error=True)
+    with pytest.raises(RayGpuError, match="setup_hook") if has_hook else contextlib.nullcontext():
+        assert ray.get([gpu_task(lambda: starts_cuda(), max_calls=0).remote() for _ in range(3)]) == [1] * 3
 
 
 def test_a_pinned_call_waits_aloud_for_a_colleague_and_can_time_out(sim, cluster):

@@ -41,7 +41,7 @@ def tie(label: str, plan: Plan, bad_ids: Collection[str], *, has_retry: Callable
     is_reached = own <= set(tied) if private.leaves_mask_alone() else own == set(tied[: len(own)])
     if (is_reached or not all(each.startswith("GPU-") for each in own)) and not worker_context.suspects_card:
         return Tie(keeps_cards=checked == own and context.last_call is not None)
-    if context.had_cuda_before_any_task:
+    if context.had_cuda_before_any_task and ray.get_runtime_context().runtime_env.get("worker_process_setup_hook"):
         found = (
             f"CUDA had started in the process of {label} before Ray assigned its GPU, so it would compute on another. "
             "A worker_process_setup_hook runs that early."
