@@ -390,6 +390,20 @@ def test_a_custom_algorithm_that_never_uses_its_card_is_stopped_and_reported_as_
     nothing_is_reserved()
 
 
+@pytest.mark.parametrize("has_own_request", [False, True])
+def test_a_custom_algorithm_with_no_config_gets_its_gpu_under_tune_and_is_told_that_it_never_uses_it(has_own_request):
+    class Bare(FromScratch):
+        def setup(self, config):
+            self.model = torch.nn.Linear(2, 1)
+
+    if has_own_request:
+        Bare.default_resource_request = classmethod(lambda cls, config: None)
+    saving = tune.CheckpointConfig(checkpoint_at_end=False)
+    run = tune.RunConfig(storage_path=os.getcwd(), stop={"training_iteration": 4}, checkpoint_config=saving, verbose=0)
+    with pytest.warns(RayGpuWarning, match="gpu-unused"):
+        assert not gpu_tuner(tune.with_resources(Bare, {"cpu": 1, "gpu": 1}), run_config=run).fit().errors
+
+
 def test_gpu_runners_that_a_custom_setup_starts_are_refused():
     config = generic().env_runners(num_env_runners=1, num_gpus_per_env_runner=1)
     assert "own setup()" in str(fault("conflicting-settings", config, {"gpus_per_worker": 0}, algo=FromScratch))

@@ -120,10 +120,13 @@ def _plan_algorithm(run: Run, trainable: Any, config: dict[str, Any], asked: Pla
     given = _bundles(asked)
     said = _said_gpus(asked, given[0]) if wrapped and len(given) == 1 else None
     chosen = _config.plan(run, trainable, config, said)
-    needed = _asks(own).__func__(trainable, {**config, **chosen.changes})
+    algo_class = config.get("algo_class") or trainable  # a generic config has none, and RLlib's request needs one
+    needed = _asks(own).__func__(trainable, {**config, **chosen.changes, "algo_class": algo_class})
     if not isinstance(needed, PlacementGroupFactory):
         needed = resource_dict_to_pg_factory(needed)
     bundles = _bundles(needed)
+    if chosen.gpus and not as_request(needed).gpus:  # the class has a request of its own, which ignores the config
+        bundles[0]["GPU"] = chosen.gpus
     if wrapped and len(given) > 1 and not run.session.on_cpu:
         if as_request(asked).gpus < as_request(needed).gpus:
             raise conflict(
