@@ -30,6 +30,8 @@ def look():
     # The guard of plain tasks lasts as long as its job, and so do its mailbox and its helper for idle GPUs.
     if any(each["Name"].startswith("mailbox/") for each in actors):
         alive = [name for name in alive if not name.startswith("RayGpu")]
+    if any(name.endswith("EnvRunner") for name in alive):  # an algorithm that was never stopped keeps its mailbox too
+        alive = [name for name in alive if name != "RayGpuMailbox"]
     return {
         "actors started": Counter(class_name(each) for each in actors if each["Pid"]),
         "actors left": sorted(name for name in alive if not name.startswith(_RAYS_LASTING_ACTORS)),
