@@ -3,6 +3,7 @@
 A trial's kernels need the card for `duty` of the time, and take turns with those of its neighbours.
 """
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -30,6 +31,8 @@ class Trial:
     """Halfway through."""
     host_mib: int = 100
     shows_progress: bool = True
+    exit_s: float = 0
+    """For how long its process keeps its memory after the trial has ended."""
     done_s: float = 0
     starts: list = field(default_factory=list)
     """The time and the card of each."""
@@ -67,6 +70,7 @@ class Process:
     held: int = 0
     steps: float = 0
     cap: int = None
+    exits_at: float = math.inf
 
 
 class Cluster(fakes.Cluster):
@@ -171,6 +175,7 @@ class Model:
         while self.seconds < until and (self._to_come or self.queued or self.live):
             self.clock.now, self.seconds = self.clock.now + TICK_S, self.seconds + TICK_S
             assert self.seconds < 60 * len(self.trials) + 1000, "the sweep never ends"
+            self._remove_exited()
             while self._to_come and len(self.queued) < _MOST_PENDING:
                 self._queue(self._to_come.pop())
             self.session.read()
@@ -252,6 +257,11 @@ class Model:
             trial.outcome = "failed"
 
     def _end(self, process):
-        process.gpu.processes[:] = [each for each in process.gpu.processes if each is not process]
+        process.exits_at = self.clock.now + process.trial.exit_s
+        self._remove_exited()
         self.live.remove(process)
         self.session.release(process.launch)
+
+    def _remove_exited(self):
+        for gpu in self.gpus:
+            gpu.processes[:] = [each for each in gpu.processes if each.exits_at > self.clock.now]

@@ -128,6 +128,14 @@ def test_where_more_room_cannot_be_had_the_trial_fails_once(trial, spec):
     assert (set(starts(model)), [each.code for each in model.warned]) == ({1}, ["out-of-memory"])
 
 
+@pytest.mark.parametrize("shows_pids", [True, False, None])
+@pytest.mark.parametrize("exit_s", [2, 10])
+def test_a_trial_that_needs_the_whole_card_restarts_once_its_neighbours_have_exited(exit_s, shows_pids):
+    trials = [Trial(seconds=40, grows_to=15000, exit_s=exit_s), *some(2, seconds=30, exit_s=exit_s)]
+    model = Model(trials, shows_pids=shows_pids).run()
+    assert (starts(model), outcomes(model)) == ([2, 1, 1], {"finished"})
+
+
 def test_a_fraction_that_the_user_chose_is_not_raised():
     model = Model(some(4, mib=9000), [Gpu(), Gpu()], gpus_per_worker=0.5).run()
     assert (sorted(each.outcome for each in model.trials), set(starts(model))) == (
@@ -286,6 +294,7 @@ _TRIALS = st.builds(
     duty=st.sampled_from([0.01, 0.3, 1]),
     grows_to=st.sampled_from([0, 0, 0, 9000, 15_000, 50_000]),
     shows_progress=st.booleans(),
+    exit_s=st.sampled_from([0, 2]),
 )
 _GPUS = st.builds(Gpu, mib=st.sampled_from([16_000, 40_000]), node=st.sampled_from("ab"), context=st.integers(50, 600))
 

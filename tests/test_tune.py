@@ -506,7 +506,7 @@ def test_fallback_tries_the_spare_card_while_larger_trials_are_queued(sim):
 
 
 def test_a_trial_that_was_queued_may_take_an_idle_card_that_is_claimed_later(sim):
-    sim.machine([{"kernel": "ecc"}, {"kernel": "ecc"}, {}, {}])
+    sim.machine([{"kernel": "ecc"}, {"kernel": "ecc"}, {}, {"foreign": [{"pid": 4242, "mib": 500}]}])
     sweep = tuner({"device_ids": "idle"}, 2)
     assert sweep.fit().num_terminated == 2
     assert codes(sweep.gpu_report) == ["device-fault"] * 2

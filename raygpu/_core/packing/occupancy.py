@@ -58,7 +58,7 @@ class CardState:
         return listed(self.strangers, 3) or f"a process that NVML does not list ({rough_size(self.taken)})"
 
 
-@dataclass
+@dataclass(eq=False)
 class _Process:
     cards: Collection[CardKey] = ()
     held: float = math.inf
@@ -108,6 +108,15 @@ class Occupancy:
     def own_on(self, key: CardKey) -> int:
         """How many of the sweep's processes are on a card, or have only just left it."""
         return sum(key in each.cards for each in self._processes[key[0]].values())
+
+    def is_being_vacated(self, key: CardKey) -> bool:
+        """Whether a process whose trial has ended may still hold memory on a card."""
+        listed = {pid for each in self.cards[key].card.holders for pid in (each.pid, *each.parents)}
+        return any(
+            not listed.isdisjoint((pid, *process.listed_as)) or process in self._unlisted_on(key)
+            for pid, process in self._processes[key[0]].items()
+            if process.ended_at < math.inf
+        )
 
     def saw(self, key: CardKey, card: Card, read_at: float) -> None:
         state = self.cards[key]

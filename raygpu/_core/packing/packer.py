@@ -111,6 +111,8 @@ class Packer:
     def _put(self, slot: Slot, offer: Offer, now: float) -> bool:
         cards = [each for each in offer.cards if self._passed_over.get(each.key, 0) <= now]
         cards = [each for each in cards if each.key not in self._awaited]
+        if slot.unit in self.budget.grants:  # it may need all of its room at once, and have no restart left
+            cards = [each for each in cards if not self._occupancy.is_being_vacated(each.key)]
         for state in sorted(cards, key=lambda each: self._rank(each.key)):
             slots = self.on_card[state.key]
             obstacle = self._in_ray(slot, state, offer) or self._on_the_card(slot, state, slots, offer)
