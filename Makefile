@@ -1,9 +1,11 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+# The floor, the last one with the old error texts, and the newest. `.ci/installed` has 2.14.1.
+REAL_TORCHES ?= "torch==2.1.0 numpy<2" torch==2.12.1 torch
 BIN = .venv/bin
 
-.PHONY: quickstart demo test test-quick test-differential test-gpu lint benchmarks
+.PHONY: quickstart demo test test-quick test-differential test-real-torch test-gpu lint benchmarks
 
 quickstart: .venv/has-examples
 	$(BIN)/python examples/quickstart.py
@@ -19,6 +21,13 @@ test-quick: .venv/has-test
 
 test-differential: .venv/has-test
 	$(BIN)/python -m pytest --whole-differential tests/differential
+
+test-real-torch: .venv/has-lint
+	for torch in $(REAL_TORCHES); do \
+		$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/real-torch && \
+		$(BIN)/uv pip install --quiet --python .venv/real-torch $$torch --editable . pytest pytest-timeout && \
+		.venv/real-torch/bin/python tests/real_torch/run.py || exit; \
+	done
 
 test-gpu: .venv/has-test
 	$(BIN)/python -m pytest --real-gpu tests/test_simulator_fidelity.py tests/test_hardware.py

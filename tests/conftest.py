@@ -3,7 +3,6 @@
 Each test that uses `sim` runs in a fork of it. So it is a fresh driver, which has its imports for nothing.
 """
 
-import atexit
 import contextlib
 import ctypes
 import os
@@ -14,12 +13,12 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-import traceback
 from pathlib import Path
 
 import psutil
 import pytest
 import testbed
+from forking import forked
 from hardware import Hardware, summary
 from hypothesis import settings
 
@@ -118,42 +117,6 @@ def _no_variable_leaks():
     assert variables() == before
 
 
-@contextlib.contextmanager
-def _forked(function):
-    """Call a function in a fork, which ends its Ray afterwards. The block runs meanwhile."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    with tempfile.TemporaryFile("w+") as failure:
-        if not (child := os.fork()):
-            status = 1
-            atexit._clear()  # those are the parent's
-            try:
-                function()
-                status = 0
-            except BaseException:
-                traceback.print_exc(file=failure)
-                failure.flush()
-            finally:
-                with contextlib.suppress(BaseException):
-                    if "ray" in sys.modules:
-                        sys.modules["ray"].shutdown()
-                    atexit._run_exitfuncs()
-                    sys.stdout.flush()
-                    sys.stderr.flush()
-                os._exit(status)
-        try:
-            yield
-            status = os.waitpid(child, 0)[1]
-        except BaseException:
-            for process in [*psutil.Process(child).children(recursive=True), psutil.Process(child)]:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-            raise
-        failure.seek(0)
-        if status:
-            pytest.fail(failure.read() or f"the process ended with status {status}", pytrace=False)
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     if "sim" not in pyfuncitem.fixturenames:
@@ -166,7 +129,7 @@ def pytest_pyfunc_call(pyfuncitem):
                 cloudpickle.register_pickle_by_value(module)
         pyfuncitem.obj(**{name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames})
 
-    with _forked(call):
+    with forked(call):
         return True
 
 
@@ -199,7 +162,7 @@ def _shared_cluster():
         finally:
             cluster.shutdown()
 
-    with _forked(serve):
+    with forked(serve):
         os.close(tell)
         yield os.read(hear, 100).decode()
         os.write(release, b".")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 from raygpu import Finding, GpuSpec
-from raygpu._core.events import FROM_WORKERS, Check, Device, Fault
+from raygpu._core.events import FROM_WORKERS, Check, Device, Fault, Retested
 from raygpu._core.recording.record import Record
 from raygpu._core.session import Session
 from raygpu._core.starting.policy import Avoided
@@ -68,6 +68,7 @@ class Cluster:
         self.named_limits = self.limits
         self.wanted, self.groups, self.colleagues, self.bad = Counter(), [], set(), set()
         self.verdicts, self.retests, self.ended = {}, [], []
+        self.proofs, self.nvml = {"device-fault", "check-timeout"}, {}
 
     def usable(self, less=()):
         out = {*self.avoided.cards, *less}
@@ -156,13 +157,15 @@ class Cluster:
     def retest(self, workers, settings, spare_full_cards):
         """It takes three seconds. `verdicts` has the code that a fresh process meets on each card."""
         self.retests.append(cards := [device.card.index for each in workers for device in each.devices])
-        due = self.clock.now + 3
+        due, codes = self.clock.now + 3, {card: self.verdicts[card] for card in cards if card in self.verdicts}
         faults = [
-            ("node", Fault(Finding(self.verdicts[card], "found", "fix", "host", card), (str(card),)))
-            for card in cards
-            if card in self.verdicts
+            Fault(Finding(code, "found", "fix", "host", card), (str(card),), is_proof=code in self.proofs)
+            for card, code in codes.items()
         ]
-        return SimpleNamespace(faults=lambda: faults if self.clock.now >= due else None)
+        readings = {
+            str(card): Card(card, f"GPU-{card}", **{"ecc_errors": 0, **self.nvml.get(card, {})}) for card in cards
+        }
+        return SimpleNamespace(results=lambda: {"node": Retested(faults, readings)} if self.clock.now >= due else None)
 
     def end(self, workers):
         self.ended += [each.role for each in workers]
@@ -205,7 +208,7 @@ class World:
         card = launch.group.cards[0] if card is None else card
         faults = (Fault(Finding(code, "found", "fix", "host", card), (str(card),), sure),) if code else ()
         self._pid += 1
-        device, role = Device(str(card), 0, Card(card, f"GPU-{card}")), role or launch.plan.role
+        device, role = Device(str(card), 0, Card(card, f"GPU-{card}", ecc_errors=0)), role or launch.plan.role
         return Check(
             launch.plan.key,
             role,

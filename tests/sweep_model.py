@@ -31,6 +31,8 @@ class Trial:
     """Halfway through."""
     host_mib: int = 100
     shows_progress: bool = True
+    has_statistics: bool = True
+    """False for one whose memory torch's allocator does not show."""
     exit_s: float = 0
     """For how long its process keeps its memory after the trial has ended."""
     done_s: float = 0
@@ -89,11 +91,11 @@ class Cluster(fakes.Cluster):
     def offer(self, request):
         return {self.model.key(gpu): (gpu.node, self.model.reading(gpu)) for gpu in self.model.gpus}
 
-    def watch(self, cards):
+    def watch(self, cards, pids):
         if self.clock.now < self.read_at + 1:
             return []
         is_first, self.read_at = not self.read_at, self.clock.now
-        return [self.model.node_reading(node, cards) for node in {node for node, _ in cards} if not is_first]
+        return [self.model.node_reading(node, cards, pids) for node in {node for node, _ in cards} if not is_first]
 
     def keep_off(self, cards):
         self.kept_off = cards
@@ -162,12 +164,13 @@ class Model:
             index, f"GPU-{index}", f"M{gpu.mib}", gpu.mib * MIB, gpu.free * MIB, None, gpu.mode, holders=holders
         )
 
-    def node_reading(self, node, watched):
+    def node_reading(self, node, watched, pids):
         gpus = [gpu for gpu in self.gpus if gpu.node == node]
         percents = {gpu: min(round(100 * sum(each.trial.duty for each in gpu.processes)), 100) for gpu in gpus}
         cards = {self.key(gpu)[1]: (self.reading(gpu), percents[gpu]) for gpu in gpus if self.key(gpu) in watched}
         used = sum(each.trial.host_mib for gpu in gpus for each in gpu.processes)
-        return NodeReading(node, self.clock.now, cards, (self.host_mib - used) * MIB)
+        on_host = {p.pid: p.trial.host_mib * MIB for gpu in gpus for p in gpu.processes if (node, p.pid) in pids}
+        return NodeReading(node, self.clock.now, cards, (self.host_mib - used) * MIB, on_host)
 
     def run(self, seconds=None):
         """For so long, or to the end."""
@@ -234,12 +237,13 @@ class Model:
         step = TICK_S * (0.95 / busy if busy > 1 else 1)
         trial.done_s, process.steps = trial.done_s + step, process.steps + step * 50 * trial.shows_progress
         if trial.done_s >= trial.seconds:
-            self.session.accept(Usage(attempt, (Use("yes", process.held * MIB),), "finished"))
+            use = Use("yes", process.held * MIB) if trial.has_statistics else Use("unknown")
+            self.session.accept(Usage(attempt, (use,), "finished"))
             trial.outcome = "finished"
             self._end(process)
         elif process.launch.plan.is_packed and self.seconds % 1 == 0:
-            overhead, steps = gpu.context * MIB if self.shows_pids else None, 1 + int(process.steps)
-            load = Load(attempt, self.clock.now, process.held * MIB, overhead, steps, 0, trial.host_mib * MIB)
+            load = Load(attempt, self.clock.now, process.held * MIB, 1 + int(process.steps))
+            load = load if trial.has_statistics else Load(attempt, self.clock.now, None)
             (process.cap,) = self.mailbox.exchange("workers", load, process.launch.plan.key) or [process.cap]
 
     def _run_out(self, process, was_capped):

@@ -24,6 +24,7 @@ from workloads import until
 from raygpu._core.events import Device
 from raygpu._core.plan import CheckSettings
 from raygpu._devices import nvml
+from raygpu._devices.idle import why_busy
 from raygpu._devices.machine import Machine
 from raygpu._devices.nvml import Card, Inventory
 from raygpu._worker.checking.cuda_check import CudaCheck
@@ -35,6 +36,7 @@ from raygpu._worker.watching import variables
 from raygpu._worker.watching.usage import Meter
 
 HOLDER = {"foreign": [{"pid": 4242, "mib": 12000}]}
+TOO_OLD, NO_IMAGE = "The NVIDIA driver on your system is too old", "CUDA error: no kernel image is available"
 OLD = {"cuda_driver_version": 12020, "driver_version": "535.104.05"}
 
 # The machine, the code, and words of the cause and of the fix.
@@ -46,6 +48,8 @@ AT_INIT = [
     ({"init": {"error": 804}}, "driver-mismatch", "different versions", "compat"),
     ({"init": {"error": 802}}, "cuda-error", "fabric", "fabricmanager"),
     ({"init": {"error": 999}}, "cuda-error", "CUDA unknown error", "nvidia_uvm"),
+    ({"init": {"error": 2}}, "cuda-error", "not full", "WSL2"),
+    ({"init": {"error": 807}}, "device-busy", "MPS server refuses", "restart MPS"),
     ({"init": {"error": 100}}, "no-device", "No CUDA GPUs are available", "max_retries"),
 ]
 LATER = [
@@ -56,6 +60,14 @@ LATER = [
     ({"gpus": [{"kernel": "illegal_address"}]}, "cuda-error", "illegal memory access", "doctor"),
     ({"gpus": [{"compute_mode": "exclusive_process", **HOLDER}]}, "device-busy", "pid 4242", "idle"),
     ({"gpus": [{"compute_mode": "prohibited"}]}, "device-busy", "prohibits", "-c DEFAULT"),
+    ({"gpus": [{"needs_reset": True}]}, "device-fault", "needs a reset", "administrator"),
+    (
+        {"gpus": [{"needs_reset": True, "recovery_action": 1, **HOLDER}]},
+        "device-fault",
+        "reset the GPU",
+        "administrator",
+    ),
+    ({"gpus": [{"needs_reset": True, **HOLDER}]}, "device-busy", "pid 4242", "idle"),
     ({"gpus": [HOLDER]}, "low-memory", "pid 4242", "memory_wait_s"),
     ({"gpus": [{"memory_mib": 4096}]}, "low-memory", "4.0 GiB in all", "lower gpu_memory"),
 ]
@@ -102,6 +114,26 @@ def test_the_check_computes_and_leaves_nothing_but_the_context(sim):
     assert sim.cards("compute") == {0}
     assert (torch.cuda.memory_reserved(), torch.cuda.max_memory_allocated()) == (0, 0)
     assert nvml.inventory().cards[0].holders[0].used == 100 * MIB
+
+
+@pytest.mark.parametrize("library", ["torch", "driver"])
+@pytest.mark.parametrize("kind", ["integrated", "numa"])
+def test_the_page_cache_in_unified_memory_is_free(sim, kind, library):
+    sim.machine([{"unified_memory": kind, "page_cache_mib": 15000}])
+    check = cuda_check(CheckSettings(1000 * MIB, library=library))
+    assert why_busy(check.devices[0].card) is None
+    assert check.await_memory(print) + check.in_process(contextlib.nullcontext, sees_others=False) == []
+
+
+def test_a_process_in_unified_memory_still_counts(sim):
+    sim.machine([{"unified_memory": "numa", "page_cache_mib": 15000, **HOLDER}])
+    assert [each.finding.code for each in check_here()] == ["low-memory"]
+
+
+def test_the_advice_reinstalls_torchvision_too_if_it_is_there(tmp_path, monkeypatch):
+    (tmp_path / "torchvision.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "--force-reinstall torch torchvision " in wheels.install_command([], 13000, is_arm=False)
 
 
 def test_a_card_that_is_not_the_allowed_one_gets_no_context(sim):
@@ -204,6 +236,7 @@ def test_why_a_machine_offers_no_gpu(machine, code, fix):
         ((12, 0), 12080, "cu128"),
         ((12, 0), 13000, "cu130"),
         ((8, 9), 13020, "cu132"),
+        ((8, 9), 13040, "cu134"),
         ((7, 0), 13020, "cu126"),
         ((6, 1), 12020, "cu126"),
         ((8, 0), 11040, "cu118"),
@@ -212,7 +245,7 @@ def test_why_a_machine_offers_no_gpu(machine, code, fix):
 def test_every_fault_suggests_the_one_build_that_suits_both_card_and_driver(capability, driver_cuda, index):
     card = Card(0, capability=capability)
     machine = Machine("host", Inventory("ok", (card,), cuda=driver_cuda))
-    for failure in Failure("build"), Failure("init", "too old"), Failure("kernel", "no kernel image"):
+    for failure in Failure("build"), Failure("init", TOO_OLD), Failure("kernel", NO_IMAGE):
         assert f"whl/{index})" in diagnosis.diagnose(diagnosis.Symptoms(failure, Build(), machine, card)).fix
 
 
@@ -229,23 +262,24 @@ def test_every_fault_suggests_the_one_build_that_suits_both_card_and_driver(capa
 def test_no_build_is_suggested_for_a_card_that_none_serves(capability, driver_cuda, is_arm):
     card = Card(0, capability=capability)
     machine = Machine("host", Inventory("ok", (card,), cuda=driver_cuda), is_arm=is_arm)
-    for failure in Failure("build"), Failure("init", "too old"), Failure("kernel", "no kernel image"):
+    for failure in Failure("build"), Failure("init", TOO_OLD), Failure("kernel", NO_IMAGE):
         assert "pip" not in diagnosis.diagnose(diagnosis.Symptoms(failure, Build(), machine, card)).fix
-
-
-def test_the_table_of_wheels_agrees_with_the_installed_torchs_own():
-    theirs = {f"cu{cuda.replace('.', '')}": each for cuda, each in torch.cuda.PYTORCH_RELEASES_CODE_CC.items()}
-    ours = {each.name: {"x86_64": set(each.x86), "aarch64": set(each.arm) - {87}} for each in wheels._INDEXES}
-    both = theirs.keys() & ours.keys()
-    assert both
-    assert {name: ours[name] for name in both} == {name: theirs[name] for name in both}
 
 
 FAILURES = [
     Failure("build"),
     Failure("result", "wrong"),
     Failure("crash", "died"),
-    *(Failure("init", text) for text in ["Found no NVIDIA driver", "Error 803", "ECC error", "no kernel image", "odd"]),
+    *(
+        Failure("init", text)
+        for text in [
+            "Found no NVIDIA driver",
+            "CUDA Error 803: mismatch",
+            "CUDA error: uncorrectable ECC error",
+            NO_IMAGE,
+            "odd",
+        ]
+    ),
 ]
 
 

@@ -228,6 +228,22 @@ def test_a_train_group_outlives_a_card_that_fails_and_one_that_hangs(sim, cluste
     nothing_is_reserved()
 
 
+def test_a_rank_that_nccls_watchdog_aborts_on_a_passing_hardware_error_goes_on_from_its_checkpoint(sim, cluster):
+    def loop():
+        for epoch in epochs(train, 2):
+            kept = compute()
+            if epoch and train.get_context().get_world_rank() and first_time(f"{here}/once"):
+                spoil(kernel="contained", kernel_times=1, ecc_uncorrected=2, xids=[94])
+            torch.distributed.all_reduce(kept)
+
+    here = os.getcwd()
+    run = raygpu.GpuTrainer(loop, resources={"num_workers": 2}, run_config=train.RunConfig(storage_path=here))
+    with warned() as findings:
+        assert run.fit().metrics["epoch"] == 1
+    assert history(run.gpu_report, "worker 2") == ["failed device-fault", "finished"]
+    assert [each.found.startswith("its process died, and NVML shows") for each in findings] == [True]
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

@@ -314,3 +314,17 @@ def test_whatever_the_mix_only_a_trial_that_no_card_holds_is_lost(trials, gpus, 
     assert {each.code for each in model.warned} <= {"out-of-memory"}
     assert not any(model.sweep.packer.on_card.values())
     assert not model.cluster.wanted
+
+
+@pytest.mark.parametrize(("shows_pids", "at_once"), [(True, 3), (False, 1), (None, 1)])
+def test_memory_that_torch_does_not_show_is_taken_from_nvml_or_else_nothing_is_packed(shows_pids, at_once):
+    model = Model(some(9, mib=3500, seconds=30, has_statistics=False), shows_pids=shows_pids).run()
+    assert (model.gpus[0].most_at_once, starts(model)) == (at_once, [1] * 9)
+
+
+def test_the_mps_server_is_nobodys_job():
+    model = Model(some(4), [Gpu(stranger=30)])
+    model.strangers_command = "nvidia-cuda-mps-server"
+    model.run(10)
+    assert not any(each.has_stranger for each in model.sweep._occupancy.cards.values())
+    assert outcomes(model.run()) == {"finished"}

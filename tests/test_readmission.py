@@ -137,7 +137,7 @@ def test_fewer_workers_are_suggested_only_if_some_card_is_left(dead, is_advised)
 def test_with_no_retries_the_last_cards_fault_in_mid_run_ends_the_run_at_once():
     world = World([1], max_retries=0)
     trial = Started(world)
-    world.cluster.verdicts[1] = "cuda-error"
+    world.cluster.verdicts[1] = "device-fault"
     trial.raises()
     trial.next_step()
     assert (world.session.error.code, world.cluster.usable()) == ("device-fault", [])

@@ -1,5 +1,7 @@
 """The session's decisions in mid-run, with no Ray."""
 
+from dataclasses import replace
+
 import pytest
 from fakes import World
 
@@ -7,13 +9,15 @@ from raygpu import Finding
 from raygpu._core.capacity import Request
 from raygpu._core.events import AskedForCheckpoint, Failed, Sample, Signs, Usage, Use, Warned
 from raygpu._core.mid_run.restarts import NextStep
-from raygpu._devices.health import SLOWDOWN
+from raygpu._devices.health import Severity, Sign
 
 IN_NCCL = ('File "/lib/torch/distributed/distributed_c10d.py", line 1 in barrier',)
 IN_REPORT = ('File "/lib/ray/train/v2/api/train_fn_utils.py", line 1 in report', 'File "/lib/ray/worker.py" in get')
 IN_OWN_CODE = ('File "train.py", line 7 in loop',)
 IN_BACKWARD = ('File "/lib/torch/autograd/graph.py", line 1 in _engine_run_backward',)
 USERS_OWN = NextStep()
+SLOWDOWN = "a slowdown"
+SEVERITIES = {SLOWDOWN: Severity.SLOW, "Xid 63": Severity.DOUBT}
 
 
 class Started:
@@ -38,8 +42,10 @@ class Started:
         self.tell(role, Failed, phase, "CUDA error", finding, **{"suspects_card": True, **named})
         self.tell(role, Usage, (Use("yes"),), "failed" if phase == "run" else "finished")
 
-    def shows(self, *texts):
-        self.tell("a", Signs, self.checks["a"].devices[0], texts)
+    def shows(self, text, role="a", **nvml):
+        (device,) = self.checks[role].devices
+        device = replace(device, card=replace(device.card, **nvml))
+        self.tell(role, Signs, device, (Sign(text, SEVERITIES.get(text, Severity.FAULT)),))
 
     def next_step(self):
         next_step = self.world.session.await_next_step(self.launch)
@@ -66,7 +72,7 @@ def test_in_a_group_only_the_rank_whose_card_fails_is_named(code):
     world = World([1, 2, 3, 4])
     group = Started(world, 3)
     world.cluster.verdicts[2] = code
-    group.raises("b")
+    group.raises("b", names_hardware=code in ("cuda-error", "no-device"))
     group.tell("a", Failed, "run", "timeout", Finding("nccl-timeout", "", ""), True)
     assert world.session.next_step(group.launch) is None
     assert group.next_step().restart
@@ -75,7 +81,10 @@ def test_in_a_group_only_the_rank_whose_card_fails_is_named(code):
     assert (world.cluster.retests, world.cluster.ended) == ([[1, 2, 3]], ["a", "c"])
 
 
-@pytest.mark.parametrize("fresh_process_meets", [None, "low-memory", "driver-mismatch", "cpu-only-torch"])
+@pytest.mark.parametrize(
+    "fresh_process_meets",
+    [None, "low-memory", "driver-mismatch", "cpu-only-torch", "no-device", "cuda-error", "device-busy"],
+)
 def test_an_error_on_a_card_that_does_not_fail_is_the_users(fresh_process_meets):
     world = World()
     world.cluster.verdicts = {1: fresh_process_meets} if fresh_process_meets else {}
@@ -103,10 +112,14 @@ def test_a_timeout_is_explained_only_if_no_other_rank_failed(others_error, codes
     assert (group.next_step(), [code for code, _ in warned(world)]) == (USERS_OWN, codes)
 
 
-@pytest.mark.parametrize(("quiet_s", "codes"), [(590, [("nccl-timeout", "b")]), (1, [])])
-def test_a_rank_that_dies_after_a_long_wait_was_ended_by_nccls_watchdog(quiet_s, codes):
+@pytest.mark.parametrize(
+    ("timeout_s", "quiet_s", "codes"),
+    [(1800, 1775, [("nccl-timeout", "b")]), (1800, 590, []), (120, 95, [("nccl-timeout", "b")]), (10, 1, [])],
+)
+def test_a_rank_that_dies_after_the_runs_own_timeout_was_ended_by_nccls_watchdog(timeout_s, quiet_s, codes):
     world = World()
     group = Started(world, 2)
+    group.launch.nccl_timeout_s = timeout_s
     group.tell("b", Sample, quiet_s, True, IN_NCCL)
     world.session.recovery.died(group.launch, ["b"])
     assert (group.next_step(), warned(world)) == (USERS_OWN, codes)
@@ -198,7 +211,7 @@ def test_the_run_waits_for_the_card_of_a_trial_that_was_stopped():
     assert (record(world), warned(world)) == ([("failed", "device-fault end")], [("device-fault", "a")])
 
 
-@pytest.mark.parametrize(("sign", "names_hardware"), [(None, True), (SLOWDOWN, True), ("Xid 48", False)])
+@pytest.mark.parametrize(("sign", "names_hardware"), [(None, True), (SLOWDOWN, True), ("Xid 63", False)])
 def test_neither_an_errors_text_nor_nvml_alone_brings_a_restart(sign, names_hardware):
     world = World()
     trial = Started(world)
@@ -206,6 +219,70 @@ def test_neither_an_errors_text_nor_nvml_alone_brings_a_restart(sign, names_hard
         trial.shows(sign)
     trial.raises(names_hardware=names_hardware)
     assert trial.next_step() == USERS_OWN
+
+
+@pytest.mark.parametrize("has_told", [True, False])
+@pytest.mark.parametrize("how", ["aborts", "raises"])
+def test_a_rank_that_fails_as_its_card_shows_a_hardware_sign_is_restarted_though_the_card_passes(how, has_told):
+    world = World()
+    group = Started(world, 2)
+    world.cluster.nvml[2] = {"ecc_errors": 2}
+    if has_told:
+        group.shows("Xid 94", "b", ecc_errors=2)
+    group.raises("b") if how == "raises" else world.session.recovery.died(group.launch, ["b"])
+    group.raises("a")
+    assert (group.next_step().restart, warned(world), world.cluster.usable()) == (True, [("device-fault", "b")], [1, 2])
+
+
+def test_a_card_whose_recovery_nvml_asks_for_is_avoided_at_once():
+    world = World()
+    world.cluster.nvml[1] = {"recovery_action": "reset the GPU"}
+    (trial := Started(world)).raises()
+    assert (trial.next_step().restart, world.cluster.usable()) == (True, [2])
+
+
+@pytest.mark.parametrize("age", ["hours old", "of an earlier attempt"])
+def test_an_old_sign_does_not_make_the_users_error_a_fault(age):
+    world = World()
+    world.cluster.nvml[1] = {"ecc_errors": 2}
+    (trial := Started(world)).shows("Xid 94", ecc_errors=2)
+    wait(world, 200 if age == "hours old" else 10)
+    if age != "hours old":
+        trial.next_step()
+        trial = Started(world)
+    trial.raises()
+    assert trial.next_step() == USERS_OWN
+
+
+@pytest.mark.parametrize("code", ["device-busy", "no-device", "cuda-error", "check-timeout"])
+@pytest.mark.parametrize("cause", ["a sign", "a neighbour's bug"])
+def test_a_retest_that_cannot_start_ends_no_healthy_work_and_condemns_no_card(code, cause):
+    world = World()
+    healthy, other = (Started(world, unit=unit, card=1) for unit in "xy")
+    world.cluster.verdicts[1], world.cluster.proofs = code, ()
+    if cause == "a sign":
+        healthy.shows("Xid 94")
+    else:
+        other.raises(code="kernel-error")
+        assert other.next_step() == USERS_OWN
+    wait(world, 20)
+    assert (record(world)[0][0], world.cluster.usable(), healthy.next_step()) == ("running", [1, 2], USERS_OWN)
+
+
+@pytest.mark.parametrize(("code", "restarts"), [("cuda-error", True), ("no-device", True), ("device-busy", False)])
+def test_failed_work_is_restarted_if_cuda_no_longer_starts_and_no_card_is_condemned_for_that(code, restarts):
+    world = World()
+    world.cluster.verdicts[1] = code
+    (trial := Started(world)).raises()
+    assert (trial.next_step().restart, warned(world)) == (restarts, [(code, "a")] * restarts)
+    assert world.cluster.usable() == [1, 2]
+
+
+def test_a_slowdown_draws_a_warning_and_no_retest():
+    world = World()
+    Started(world).shows(SLOWDOWN)
+    wait(world, 10)
+    assert (warned(world), world.cluster.retests) == ([("device-warning", "a")], [])
 
 
 def test_with_the_check_off_no_card_is_blamed():
@@ -270,8 +347,7 @@ def test_a_sign_that_comes_during_the_kernel_or_much_later_calls_for_another():
         ("Xid 63", 1, 1),
         ("Xid 64", 100, 2),
         ("Xid 63", 5, 3),
-        (SLOWDOWN, 100, 4),
-        (SLOWDOWN, 5, 4),
+        (SLOWDOWN, 100, 3),
     ):
         trial.shows(text)
         wait(world, seconds)

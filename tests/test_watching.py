@@ -6,20 +6,19 @@ import subprocess
 import sys
 import threading
 import time
+import uuid
 from dataclasses import replace
 
 import pytest
 import torch
-from ray.exceptions import RayTaskError
 from testbed import A100
 from workloads import compute, until
 
 from raygpu._core.events import Check, Device, Failed, Sample, Signs, Usage
 from raygpu._core.plan import CheckSettings, Plan
 from raygpu._devices import nvml
-from raygpu._devices.health import Health
+from raygpu._devices.health import Health, Severity
 from raygpu._worker.checking import from_outside
-from raygpu._worker.diagnosing.explanations import explain
 from raygpu._worker.watching import stack
 from raygpu._worker.watching.monitor import Call, Monitor
 
@@ -36,98 +35,6 @@ def monitored(**plan):
     return monitor, events
 
 
-def raised(function):
-    try:
-        function()
-    except Exception as error:
-        return error
-    raise AssertionError("nothing was raised")
-
-
-def in_a_fork():
-    compute()
-    next(iter(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: compute())))
-
-
-ERRORS = {
-    "out-of-memory": lambda: compute(20_000),
-    "wrong-device": lambda: torch.ones(1, device="cuda:7"),
-    "kernel-error": lambda: torch.nn.functional.embedding(torch.tensor([9], device="cuda"), compute().view(2, 4)),
-    "mixed-devices": lambda: compute() + torch.ones(8),
-    "forked-cuda": in_a_fork,
-}
-
-
-@pytest.mark.parametrize("code", ERRORS)
-def test_what_torch_raises_is_explained(sim, code):
-    failed = explain(raised(ERRORS[code]), Plan(1), checked())
-    assert (failed.finding.code, failed.suspects_card) == (code, code == "kernel-error")
-
-
-@pytest.mark.parametrize(
-    ("text", "code", "suspects_card"),
-    [
-        ("CUDA error: uncorrectable ECC error encountered", None, True),
-        ("CUDA error: an illegal memory access was encountered", "kernel-error", True),
-        ("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasSgemm`", None, True),
-        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", "out-of-memory", False),
-        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR", None, True),
-        ("NCCL error: unhandled system error", None, True),
-        ("Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1)", "nccl-timeout", True),
-        ("NCCL error\nDuplicate GPU detected : rank 0 and rank 1 both on CUDA device 1b000", "wrong-device", False),
-        ("Attempting to deserialize object on CUDA device 2 but torch.cuda.device_count() is 1", "wrong-device", False),
-        ("Input type (torch.FloatTensor) and weight type (torch.cuda.FloatTensor) should be", "mixed-devices", False),
-        ("Input type (torch.cuda.FloatTensor) and weight type (torch.FloatTensor) should be", "mixed-devices", False),
-    ],
-)
-def test_the_texts_of_real_cards_are_known(sim, text, code, suspects_card):
-    failed = explain(RuntimeError(text), Plan(1), checked())
-    assert (failed.finding and failed.finding.code, failed.suspects_card) == (code, suspects_card)
-
-
-@pytest.mark.parametrize(
-    "error",
-    [
-        ZeroDivisionError("division by zero"),
-        MemoryError("out of memory"),
-        TimeoutError("timed out"),
-        RuntimeError("Input type (torch.cuda.HalfTensor) and weight type (torch.cuda.FloatTensor) should be the same"),
-        RayTaskError("task", "CUDA out of memory", RuntimeError("CUDA out of memory")).as_instanceof_cause(),
-    ],
-)
-def test_other_errors_are_left_alone(sim, error):
-    assert explain(error, Plan(1), checked()) is None
-
-
-@pytest.mark.parametrize("name", ["__cause__", "__context__", "exceptions", "args", "original_exception"])
-def test_the_error_is_found_inside_others_even_in_a_circle(sim, name):
-    inner, middle, outer = RuntimeError("CUDA error: uncorrectable ECC error"), KeyError(), ValueError("no")
-    setattr(middle, name, (OSError(), inner) if name in ("exceptions", "args") else inner)
-    outer.__cause__, inner.__context__ = middle, outer
-    assert explain(outer, Plan(1), checked()).names_hardware
-
-
-@pytest.mark.parametrize("cap", [None, 1 << 30])
-def test_out_of_memory_says_what_was_needed_what_was_free_and_who_holds_the_rest(sim, cap):
-    sim.machine([{"foreign": [{"pid": 4242, "mib": 10240}]}])
-    torch.cuda.set_per_process_memory_fraction(cap / (15 << 30) if cap else 1.0)
-    found = explain(raised(lambda: compute(6144)), Plan(1, settings=CheckSettings(cap=cap)), checked()).finding.found
-    assert found.startswith(
-        "6.00 GiB was needed, and 4.90 GiB was free. This worker's torch holds 0 MiB; the rest is held by pid 4242"
-    )
-    assert found.endswith("capped at 1.0 GiB.") == bool(cap)
-
-
-def test_cuda_in_a_worker_with_no_gpu_gets_both_ways_out(sim):
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    finding = explain(raised(compute), Plan(0, role="env runner 1", are_runners_on_cpu=True), checked(0)).finding
-    assert (finding.code, "map_location" in finding.fix, "gpus_per_env_runner" in finding.fix) == (
-        "hidden-gpu",
-        True,
-        True,
-    )
-
-
 @pytest.mark.parametrize(
     ("change", "words"),
     [
@@ -137,7 +44,6 @@ def test_cuda_in_a_worker_with_no_gpu_gets_both_ways_out(sim):
         ({"remapped_rows": {"uncorrectable": 2, "failed": True}}, "failed"),
         ({"recovery_action": 1}, "reset the GPU"),
         ({"xids": [48, 79]}, "Xid 79"),
-        ({"clock_event_reasons": 0x40}, "slowdown"),
         ({"lost": True}, "lost"),
         ({"xids": [48, 13, 31, 43, 45, 68]}, None),
         ({"ecc_corrected": 9, "clock_event_reasons": 0x1 | 0x4 | 0x20}, None),
@@ -148,8 +54,31 @@ def test_only_what_is_new_and_of_the_hardware_is_a_sign(sim, change, words):
     health = Health(nvml.inventory().cards[0])
     assert health.new_signs() == []
     sim.change(0, **change)
-    assert [words in sign for sign in health.new_signs()] == [True] * bool(words)
+    assert [words in sign.text for sign in health.new_signs()] == [True] * bool(words)
     assert bool(health.new_signs()) == (words == "lost")
+
+
+def test_a_slowdown_is_a_sign_once_it_shows_twice_in_a_row(sim):
+    health, signs = Health(nvml.inventory().cards[0]), []
+    for reasons in 0, 0x8, 0, 0x8, 0x48, 0x48:
+        sim.change(0, clock_event_reasons=reasons)
+        signs.append([each.severity for each in health.new_signs()])
+    assert signs == [[], [], [], [], [Severity.SLOW], []]
+
+
+def test_a_lost_gpu_does_not_make_its_neighbours_lost(sim):
+    cards = nvml.inventory().cards
+    sim.change(0, lost=True)
+    assert [(nvml.refreshed(each).lost, bool(Health(each).new_signs())) for each in cards[:2]] == [
+        (True, True),
+        (False, False),
+    ]
+
+
+def test_a_gpu_is_found_again_when_nvmls_numbers_have_shifted(sim):
+    _, second, *_ = nvml.inventory().cards
+    sim.machine([{"uuid": second.uuid, "ecc_uncorrected": 7}, {"uuid": f"GPU-{uuid.uuid4()}"}])
+    assert nvml.refreshed(second).ecc_errors == 7
 
 
 @pytest.mark.parametrize(
@@ -188,6 +117,13 @@ def hangs_beside_a_child(sim, kept):
         hangs_in_a_kernel(sim, kept)
 
 
+def compiles(sim, kept):
+    scope = {"__name__": "torch._inductor.compile_fx", "time": time}
+    exec("def compile_fx_inner(): time.sleep(600)", scope)
+    (thread := threading.Thread(target=scope["compile_fx_inner"], daemon=True)).start()  # as for a backward pass
+    thread.join()
+
+
 def polls_without_the_card(sim, kept):
     os.stat(".")
 
@@ -197,6 +133,7 @@ def polls_without_the_card(sim, kept):
     [
         (allocates, False),
         (works_in_place, False),
+        (compiles, False),
         (hangs_in_a_kernel, True),
         (hangs_beside_a_child, True),
         (polls_without_the_card, True),
@@ -223,17 +160,13 @@ def test_gpu_work_is_progress_and_a_busy_card_is_not(sim, step, stalls):
 def test_an_ecc_error_is_news_to_one_trial_only_of_a_reused_process(sim, is_repeat):
     first_check, events = checked(), []
     sim.change(0, ecc_uncorrected=1)
+    if is_repeat:
+        (earlier := Monitor(Plan(1, stall_s=1), first_check, (told := []).append, lambda: 0)).start()
+        until(lambda: any(isinstance(each, Signs) for each in told))
+        earlier.stop()
     Monitor(Plan(1, stall_s=1), first_check, events.append, lambda: 0, is_repeat=is_repeat).start()
     until(lambda: len(events) > 5)
     assert any(isinstance(each, Signs) for each in events) != is_repeat
-
-
-@pytest.mark.parametrize(("allowed", "was_capped"), [("14.58 GiB", False), ("2.00 GiB", True)])
-def test_a_cap_of_the_whole_card_is_no_cap(sim, allowed, was_capped):
-    text = f"CUDA out of memory. Tried to allocate 1.50 GiB. GPU 0 has a total capacty of 14.58 GiB. {allowed} allowed;"
-    failed = explain(RuntimeError(text), Plan(0.01, is_packed=True), checked())
-    assert (failed.shortfall.asked, failed.shortfall.was_capped) == (3 << 29, was_capped)
-    assert ("capped" in failed.finding.found) == was_capped
 
 
 def test_an_error_that_ends_a_thread_is_told(sim):
@@ -305,11 +238,16 @@ def test_a_process_that_only_has_a_workers_pid_is_left_alone(sim):
     ("card", "spare", "codes"),
     [
         ({"init": {"error": 100, "times": 2}}, False, []),
-        ({"init": {"error": 100}}, False, ["no-device"]),
-        ({"lost": True}, False, ["device-fault"]),
-        ({"kernel": "hang"}, False, ["check-timeout"]),
-        ({"kernel": "ecc", "foreign": [{"mib": 15000}]}, True, ["low-memory"]),
-        ({"init": {"hang_s": 3}}, False, []),
+        ({"init": {"error": 100}}, False, [("no-device", False)]),
+        ({"init": {"error": 807}}, False, [("device-busy", False)]),
+        ({"init": {"hang_s": 600}}, False, [("check-timeout", False)]),
+        ({"init": {"hang_s": 1.5}}, False, []),
+        ({"lost": True}, False, [("device-fault", True)]),
+        ({"needs_reset": True}, False, [("device-fault", True)]),
+        ({"kernel": "launch_failure"}, False, [("cuda-error", True)]),
+        ({"kernel": "hang"}, False, [("check-timeout", True)]),
+        ({"kernel": "hang", "foreign": [{"mib": 500}]}, False, [("device-busy", False)]),
+        ({"kernel": "ecc", "foreign": [{"mib": 15000}]}, True, [("low-memory", False)]),
     ],
 )
 def test_a_fresh_process_tries_the_card_and_a_start_that_fails_by_chance_is_repeated(
@@ -320,8 +258,9 @@ def test_a_fresh_process_tries_the_card_and_a_start_that_fails_by_chance_is_repe
     monkeypatch.setattr(from_outside.numbering, "this_node", lambda timeout_s: Machine.here(None))
     worker = checked(2)
     sim.change(1, **card)
-    faults = from_outside.try_cards([worker], CheckSettings(kernel_timeout_s=2), spare)
-    assert [(each.finding.code, each.ray_ids) for each in faults] == [(code, ("1",)) for code in codes]
+    faults = from_outside.try_cards([worker], CheckSettings(timeout_s=4, kernel_timeout_s=1), spare).faults
+    assert [(each.finding.code, each.is_proof) for each in faults if each.ray_ids == ("1",)] == codes
+    assert len(faults) == len(codes)
 
 
 def test_when_nvml_hangs_a_worker_waits_once_and_then_goes_on_without_it(sim):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
+from raygpu._devices.health import Sign
 from raygpu._devices.nvml import Card, Level
 from raygpu.errors import Finding, Outcome, Phase
 
@@ -51,6 +52,17 @@ class Fault:
     """The cards that may be to blame."""
     sure: bool = True
     """False when CUDA saw other cards too, any of which may have been the cause."""
+    is_proof: bool = False
+    """Whether the GPU itself has shown the fault. A process that could not start CUDA proves nothing about it."""
+
+
+@dataclass(frozen=True)
+class Retested:
+    """What fresh processes have found on the GPUs of one node."""
+
+    faults: Sequence[Fault] = ()
+    cards: Mapping[str, Card] = field(default_factory=dict)
+    """By Ray's id, what NVML showed just before."""
 
 
 def fault_at(finding: Finding, host: str, devices: Sequence[Device]) -> Fault:
@@ -148,8 +160,8 @@ class Reading:
     doing: Doing = "nothing"
     """By the stack of the user's code."""
     line: str = ""
-    allocations: int = 0
-    """Of torch's on the cards, since the reading before."""
+    allocations: int | None = 0
+    """Of torch's on the cards, since the reading before. None if its allocator does not count them."""
 
 
 @dataclass(frozen=True)
@@ -176,13 +188,10 @@ class Load(OfAttempt):
     """What a packed trial holds, in bytes, and has done so far. The time is by its node's clock."""
 
     time: float
-    peak: int
-    """Of torch's cache."""
-    overhead: int | None = None
-    """Its context, and what other libraries and its children hold. None where NVML does not show its pid."""
+    peak: int | None
+    """Of torch's cache. None if its allocator keeps no statistics."""
     allocations: int = 0
     reports: int = 0
-    host_memory: int = 0
 
 
 @dataclass(frozen=True)
@@ -204,6 +213,8 @@ class NodeReading:
     """By Ray's id, each with its utilisation."""
     host_room: int
     """The bytes of the node's own memory that can still be taken safely."""
+    on_host: Mapping[int, int] = field(default_factory=dict)
+    """By pid, the bytes of that memory which each watched process holds, with its children."""
 
 
 @dataclass(frozen=True)
@@ -211,7 +222,7 @@ class Signs(OfAttempt):
     """What NVML newly shows of one of the worker's cards."""
 
     device: Device
-    texts: tuple[str, ...]
+    signs: tuple[Sign, ...]
 
 
 @dataclass(frozen=True)

@@ -148,7 +148,7 @@ class Inbox:
         if check.note and not (self.sweep and not self.sweep.may_begin(launch)):
             self._emit(Said(f"{launch.label(check.role)} on {check.node} {check.note}"))
         if check.state == "done" and not check.faults:
-            self.running.add(Worker(check, launch.label(check.role), launch, arrived))
+            self.running.add(Worker(check, launch.label(check.role), launch, passed_at=arrived, heard_at=arrived))
             self.recovery.slowest_check_s = max(self.recovery.slowest_check_s, check.check_s or 0)
 
     def _from_started(self, worker: Worker, event: OfAttempt, arrived: float) -> None:

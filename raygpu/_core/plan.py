@@ -29,6 +29,8 @@ class CheckSettings:
     kernel_timeout_s: float | None = None
     """A shorter limit for the kernel alone. Starting CUDA can be slow on a card that works."""
     library: Library = "torch"
+    page_cache: int = 0
+    """What CUDA counts as used, though it is free for the taking. See `Card.page_cache`."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,8 @@ class Launch:
     """Its worker is the user's own process, or a task or actor that Ray would run again."""
     is_call: bool = False
     """It is for a plain task or actor."""
+    nccl_timeout_s: float = 1800
+    """After this long in one collective, NCCL's watchdog aborts a rank. The default is Ray's."""
     work: Work = field(default_factory=Work)
 
     def label(self, role: str) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from raygpu._core.capacity import Bundle, CardKey, Node, OffLimits, Request
-from raygpu._core.events import Check, Fault, NodeReading
+from raygpu._core.events import Check, NodeReading, Retested
 from raygpu._core.limits import Limit
 from raygpu._core.plan import CheckSettings, Plan
 from raygpu._core.starting.policy import Avoided
@@ -200,8 +200,8 @@ class Blockers(Protocol):
 class Retest(Protocol):
     """A kernel in a fresh process on each card of some workers."""
 
-    def faults(self) -> list[tuple[str, Fault]] | None:
-        """Each with its node's id, or None while the kernels run. A node that does not answer gives none."""
+    def results(self) -> Mapping[str, Retested] | None:
+        """By node id, or None while the kernels run. A node that does not answer is left out."""
 
 
 class Nodes(Protocol):
@@ -213,8 +213,11 @@ class Nodes(Protocol):
 
     def answers(self, node_id: str) -> bool: ...
 
-    def watch(self, cards: Mapping[CardKey, Card]) -> list[NodeReading]:
-        """Have these cards read now and then. Returns the readings that have come in."""
+    def watch(self, cards: Mapping[CardKey, Card], pids: Collection[tuple[str, int]] = ()) -> list[NodeReading]:
+        """Have these cards, and the processes with these node ids and pids, read now and then.
+
+        Returns the readings that have come in.
+        """
 
     def read(self, cards: Mapping[CardKey, Card]) -> dict[CardKey, Card]:
         """The same cards as NVML shows them now."""

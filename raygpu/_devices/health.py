@@ -1,54 +1,85 @@
-"""What NVML newly shows of a card that is in use. A sign only calls for a kernel, which decides."""
+"""What NVML newly shows of a GPU that is in use. A sign alone ends nothing: a kernel or a failure has to confirm it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
+from enum import Enum
+from typing import Any, NamedTuple
 
 from raygpu._devices import nvml
 from raygpu._devices.nvml import Card, pynvml, query
 
 # The numbers of nvml.h, which an older binding has no names for.
-_XID_EVENT, _RECOVERY_ACTION_FIELD = 0x8, 230
+_XID_EVENT = 0x8
 _HARDWARE_SLOWDOWN = 0x8 | 0x40 | 0x80  # general, thermal, power brake
-_ACTIONS = {1: "reset the GPU", 2: "reboot the node", 3: "drain peer traffic", 4: "drain and reset"}
 
-# NVIDIA's Xid catalogue puts these down to the application: a bad address, say, or a killed process.
+# By NVIDIA's Xid catalogue. The application's are a bad address, say, or a killed process. The fatal ones are errors of
+# memory, NVLink, the bus or the firmware, which end the work on the GPU.
 _APPLICATION_XIDS = (13, 31, 43, 45, 68)
+_FATAL_XIDS = (48, 62, 64, 74, 79, 94, 95, 119, 120, 140)
 _MOST_EVENTS = 100
 
-_ECC, _ACTION = "new uncorrected ECC errors", "the recovery action"
-SLOWDOWN = "a hardware slowdown, from heat or the power supply"
+
+class Severity(Enum):
+    SLOW = "slow"  # the GPU is slower, and no less right
+    DOUBT = "doubt"  # the GPU is retested
+    FAULT = "fault"  # the same, and work that fails at the same time has failed of it
+
+
+class Sign(NamedTuple):
+    text: str
+    severity: Severity
+
+
+_SLOWDOWN = Sign("a hardware slowdown, from heat or the power supply", Severity.SLOW)
+_LOST = Sign("that the GPU is lost", Severity.FAULT)
+_ECC = Sign("new uncorrected ECC errors", Severity.FAULT)
+_REMAPS = [
+    Sign(f"a {each}", Severity.FAULT) for each in ("newly remapped row", "pending row remap", "failed row remap")
+]
+
+
+def signs_between(before: Card, after: Card) -> list[Sign]:
+    """The signs that two readings of a GPU show. Unlike Xid events, these last until any process looks."""
+    signs = [_LOST] if after.lost else []
+    if before.ecc_errors is not None and (after.ecc_errors or 0) > before.ecc_errors:
+        signs.append(_ECC)
+    if after.recovery_action not in (None, before.recovery_action):
+        signs.append(Sign(f'the recovery action "{after.recovery_action}"', Severity.FAULT))
+    return signs
 
 
 class Health:
-    """Whatever NVML shows at the first reading is old, and no news. ECC errors count from the card's own figure."""
-
     def __init__(self, card: Card) -> None:
-        self._card = card
+        """`card` is the reading from which ECC errors and the recovery action count as new."""
+        self.card = card
+        """The same, with the latest of those two."""
         self._events: Any = None
-        self._levels: dict[str, int] = {} if card.ecc_errors is None else {_ECC: card.ecc_errors}
+        self._remaps: list[int] | None = None
+        self._slow_samples = 0
 
-    def new_signs(self) -> list[str]:
+    def new_signs(self) -> list[Sign]:
         try:
-            handle = nvml.handle_of(self._card)
+            if (handle := nvml.handle_of(self.card)) is None:
+                return []
+            nvml.raise_if_lost(handle)
         except pynvml.NVMLError as error:
-            return ["that the GPU is lost"] if error.value == nvml.GPU_IS_LOST else []
-        if handle is None:
-            return []
-        signs = list(self._xids(handle))
-        for sign, level in _levels(handle):
-            if level > self._levels.setdefault(sign, level):
-                signs.append(f'{sign} "{_ACTIONS.get(level, level)}"' if sign == _ACTION else sign)
-            self._levels[sign] = level
-        return signs
+            return [_LOST] if error.value == nvml.GPU_IS_LOST else []
+        before = self.card
+        self.card = replace(before, ecc_errors=nvml.ecc_errors(handle), recovery_action=nvml.recovery_action(handle))
+        signs = [*self._xids(handle), *signs_between(before, self.card), *self._new_remaps(handle)]
+        # The general slowdown also shows for a moment at each change of clocks.
+        is_slow = (query(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) or 0) & _HARDWARE_SLOWDOWN
+        self._slow_samples = self._slow_samples + 1 if is_slow else 0
+        return [*signs, _SLOWDOWN] if self._slow_samples == 2 else signs
 
     def close(self) -> None:
         if self._events:
             query(pynvml.nvmlEventSetFree, self._events)
         self._events = False
 
-    def _xids(self, handle: Any) -> Iterator[str]:
+    def _xids(self, handle: Any) -> Iterator[Sign]:
         if self._events is None:
             self._events = query(pynvml.nvmlEventSetCreate) or False
             if self._events:
@@ -56,18 +87,12 @@ class Health:
         for _ in range(_MOST_EVENTS if self._events else 0):
             if (event := query(pynvml.nvmlEventSetWait_v2, self._events, 0)) is None:
                 return
-            if event.eventData not in _APPLICATION_XIDS:
-                yield f"Xid {event.eventData}"
+            if (xid := event.eventData) not in _APPLICATION_XIDS:
+                yield Sign(f"Xid {xid}", Severity.FAULT if xid in _FATAL_XIDS else Severity.DOUBT)
 
-
-def _levels(handle: Any) -> Iterator[tuple[str, int]]:
-    """Each count or flag that NVML has for this card, by what a rise in it means."""
-    if (errors := nvml.ecc_errors(handle)) is not None:
-        yield _ECC, errors
-    if rows := query(pynvml.nvmlDeviceGetRemappedRows, handle):
-        yield from zip(("a newly remapped row", "a pending row remap", "a failed row remap"), rows[1:], strict=True)
-    values = query(pynvml.nvmlDeviceGetFieldValues, handle, [_RECOVERY_ACTION_FIELD])
-    if values and not values[0].nvmlReturn:
-        yield _ACTION, values[0].value.uiVal
-    if (reasons := query(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle)) is not None:
-        yield SLOWDOWN, bool(reasons & _HARDWARE_SLOWDOWN)
+    def _new_remaps(self, handle: Any) -> list[Sign]:
+        """Those at the first reading are old."""
+        if not (rows := query(pynvml.nvmlDeviceGetRemappedRows, handle)):
+            return []
+        before, self._remaps = self._remaps or rows[1:], rows[1:]
+        return [sign for sign, old, new in zip(_REMAPS, before, rows[1:], strict=True) if new > old]

@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Collection, Sequence
 
-from raygpu._devices.nvml import Card, refreshed
+from raygpu._devices.nvml import Card, Holder, refreshed
 from raygpu._devices.sizes import GIB, rough_size
 from raygpu.errors import listed
 
@@ -17,13 +17,18 @@ UNEXPLAINED_USE = GIB  # the driver itself takes a few hundred MiB
 _SERVICES = ("Xorg", "Xwayland", "gnome-shell", "gnome-remote", "kwin", "plasmashell", "nvidia-cuda-mps")
 
 
+def is_service(holder: Holder) -> bool:
+    """Whether a process on a GPU is part of the system, and so is nobody's job."""
+    return (holder.command or "").startswith(_SERVICES)
+
+
 def why_busy(card: Card, own_pids: Collection[int] = ()) -> str | None:
     """Why a card is not idle; None if it is."""
     if card.lost:
         return "it is lost"
     if card.compute_mode == "prohibited":
         return "its compute mode prohibits every process"
-    others = [h for h in card.holders if h.pid not in own_pids and not (h.command or "").startswith(_SERVICES)]
+    others = [h for h in card.holders if h.pid not in own_pids and not is_service(h)]
     if others:
         return f"in use by {listed(others, 3)}"
     # A container may be shown no processes at all.

@@ -31,7 +31,9 @@ HANG_FIX = (
 REPORT_CARD = "stay off the card with exclude_device_ids, and tell the administrator (`nvidia-smi -q`, Xid in `dmesg`)."
 
 # The numbers of nvml.h, which an old binding may have no names for.
-_UNINITIALIZED, GPU_IS_LOST, _UNKNOWN = 1, 15, 999
+_UNINITIALIZED, _NOT_FOUND, GPU_IS_LOST, _UNKNOWN = 1, 6, 15, 999
+_RECOVERY_ACTION_FIELD = 230
+_RECOVERY_ACTIONS = {1: "reset the GPU", 2: "reboot the node", 3: "drain peer traffic", 4: "drain and reset"}
 _STATES: dict[int, DriverState] = {9: "not-loaded", 12: "absent", 18: "mismatch"}
 _MODES = {2: "prohibited", 3: "exclusive"}
 _NEWEST_NAMES = ("nvmlMemory_v2", "nvmlDeviceGetMPSComputeRunningProcesses", "nvmlDeviceGetMigMode")
@@ -75,6 +77,11 @@ class Card:
     mig: bool = False
     time_sliced: bool = False
     """Kubernetes handed it out, and may have handed it to other pods too."""
+    recovery_action: str | None = None
+    """What the driver says has to be done before the GPU is fit for work again."""
+    page_cache: int = 0
+    """Where Linux manages the GPU's memory, as on GH200, it caches files there. CUDA counts that as used, though it
+    gives way to any allocation. `free` and `used` count it as free."""
 
     @property
     def is_divided(self) -> bool:
@@ -205,11 +212,30 @@ def _inventory() -> Inventory:
 
 
 def handle_of(card: Card) -> Any:
-    """None if NVML cannot be asked about this card. Raises NVMLError."""
+    """None if NVML cannot be asked about this card. Raises NVMLError.
+
+    NVML's own look-up by UUID may say "lost" when any GPU is lost. So this goes by the index, and verifies the UUID.
+    """
     if card.index is None or card.lost or not _is_usable():
         return None
-    _count()
-    return pynvml.nvmlDeviceGetHandleByUUID(card.uuid) if card.uuid else pynvml.nvmlDeviceGetHandleByIndex(card.index)
+    failure = _NOT_FOUND
+    for index in dict.fromkeys([card.index, *range(_count())]):  # the numbers shift if a lost GPU leaves the list
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            if card.uuid is None or card.uuid == pynvml.nvmlDeviceGetUUID(handle):
+                return handle
+        except pynvml.NVMLError as error:
+            failure = error.value if index == card.index else failure
+    raise pynvml.NVMLError(failure)
+
+
+def raise_if_lost(handle: Any) -> None:
+    """A process that knew the GPU before it was lost may still be given its handle, so a query has to tell."""
+    try:
+        pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError as error:
+        if error.value == GPU_IS_LOST:
+            raise
 
 
 def _reread(card: Card) -> Card:
@@ -241,6 +267,12 @@ def ecc_errors(handle: Any) -> int | None:
     return count
 
 
+def recovery_action(handle: Any) -> str | None:
+    values = query(pynvml.nvmlDeviceGetFieldValues, handle, [_RECOVERY_ACTION_FIELD])
+    action = values[0].value.uiVal if values and not values[0].nvmlReturn else 0
+    return _RECOVERY_ACTIONS.get(action, f"number {action}") if action else None
+
+
 def _card(index: int, lost: tuple[int, ...]) -> Card:
     try:
         return _described(Card(index), pynvml.nvmlDeviceGetHandleByIndex(index))
@@ -262,22 +294,35 @@ def processes(handle: Any) -> list[Any]:
 
 
 def _described(card: Card, handle: Any) -> Card:
-    sizes = memory(handle)
+    if (sizes := memory(handle)) is None:
+        raise_if_lost(handle)
+    holders = tuple(dict.fromkeys(_holders(processes(handle))))
+    displays = _holders(query(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle))
+    page_cache = 0
+    if sizes and _is_numa_node(handle):
+        page_cache = max(sizes.used - sum(each.used or 0 for each in {*holders, *displays}), 0)
     mig_now, _ = query(pynvml.nvmlDeviceGetMigMode, handle) or (0, 0)
     return replace(
         card,
         uuid=query(pynvml.nvmlDeviceGetUUID, handle),
         name=query(pynvml.nvmlDeviceGetName, handle),
         total=sizes.total if sizes else None,
-        free=sizes.free if sizes else None,
-        used=sizes.used if sizes else None,
+        free=sizes.free + page_cache if sizes else None,
+        used=sizes.used - page_cache if sizes else None,
+        page_cache=page_cache,
+        recovery_action=recovery_action(handle),
         capability=query(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
         compute_mode=_MODES.get(query(pynvml.nvmlDeviceGetComputeMode, handle), "default"),
         ecc_errors=ecc_errors(handle),
         mig=bool(mig_now),
-        holders=tuple(dict.fromkeys(_holders(processes(handle)))),
-        displays=_holders(query(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle)),
+        holders=holders,
+        displays=displays,
     )
+
+
+def _is_numa_node(handle: Any) -> bool:
+    call = getattr(pynvml, "nvmlDeviceGetNumaNodeId", None)  # nvidia-ml-py has it from 12.550 on
+    return call is not None and query(call, handle) is not None
 
 
 def _holders(entries: list[Any] | None) -> tuple[Holder, ...]:
@@ -295,7 +340,7 @@ def _holder(pid: int, memory: int | None) -> Holder:
     return holder
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(8192)
 def ancestors(process: Any) -> tuple[int, ...]:
     """Of a `psutil.Process`. The cache is safe, as psutil tells two processes of one pid apart by their start."""
     return tuple(each.pid for each in process.parents())

@@ -12,11 +12,12 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import psutil
 import ray
 from ray.util.placement_group import PlacementGroup
 
 from raygpu._core.capacity import CardKey
-from raygpu._core.events import Check, Fault, NodeReading
+from raygpu._core.events import Check, NodeReading, Retested
 from raygpu._core.plan import CheckSettings, Plan
 from raygpu._core.tasks.messages import Process
 from raygpu._devices import nvml
@@ -35,11 +36,22 @@ _EVERY_S, _LINGER_S = 1.0, 30.0
 _HOST_RESERVE = 0.1  # Ray kills workers when 95% of a node's memory is in use
 
 
-def _read(node_id: str, cards: Mapping[str, Card]) -> NodeReading:
+def _read(node_id: str, cards: Mapping[str, Card], pids: Collection[int] = ()) -> NodeReading:
     """On the node. `cards` go by Ray's id."""
     now, (total, used) = time.time(), private.host_memory()
     readings = {ray_id: (nvml.refreshed(card), nvml.utilization(card)) for ray_id, card in cards.items()}
-    return NodeReading(node_id, now, readings, int(total * (1 - _HOST_RESERVE)) - used)
+    return NodeReading(node_id, now, readings, int(total * (1 - _HOST_RESERVE)) - used, _host_memory(pids))
+
+
+def _host_memory(pids: Collection[int]) -> dict[int, int]:
+    """Of each process, with its children. Libraries and Ray's object store are shared, and so do not count."""
+    sizes = dict.fromkeys(pids, 0)
+    for process in psutil.process_iter() if pids else ():
+        with contextlib.suppress(psutil.Error):
+            for pid in sizes.keys() & {process.pid, *nvml.ancestors(process)}:
+                memory = process.memory_info()
+                sizes[pid] += memory.rss - getattr(memory, "shared", 0)
+    return sizes
 
 
 def _cards_by_node(cards: Mapping[CardKey, Card]) -> dict[str, dict[str, Card]]:
@@ -60,8 +72,8 @@ class Watch:
         self._asked_at: dict[str, float] = {}
         self._next = 0.0
 
-    def __call__(self, cards: Mapping[CardKey, Card]) -> list[NodeReading]:
-        """Have these cards read, and return the readings that have come in since the last call."""
+    def __call__(self, cards: Mapping[CardKey, Card], pids: Collection[tuple[str, int]] = ()) -> list[NodeReading]:
+        """Have these cards and processes read, and return the readings that have come in since the last call."""
         futures, readings = list(self._futures.values()), []
         done = ray.wait(futures, num_returns=len(futures), timeout=0)[0] if futures else []
         for node_id in [each for each, future in self._futures.items() if future in done]:
@@ -74,7 +86,8 @@ class Watch:
                 if node_id not in self._actors:
                     self._actors[node_id] = start_helper(_Reader, max_restarts=-1, **on_node(node_id))
                 if node_id not in self._futures:
-                    self._futures[node_id] = self._actors[node_id].call.remote("read", node_id, its)
+                    its_pids = [pid for at, pid in pids if at == node_id]
+                    self._futures[node_id] = self._actors[node_id].call.remote("read", node_id, its, its_pids)
         for node_id in [each for each in self._actors if time.monotonic() - self._asked_at[each] > _LINGER_S]:
             ray.kill(self._actors.pop(node_id))
         return readings
@@ -100,14 +113,14 @@ class Retest:
         }
         self._deadline = time.monotonic() + _START_S + 3 * from_outside.TRIES * settings.timeout_s
 
-    def faults(self) -> list[tuple[str, Fault]] | None:
+    def results(self) -> dict[str, Retested] | None:
         late = ray.wait(list(self._futures.values()), num_returns=len(self._futures), timeout=0)[1]
         can_come = late and any(node["Alive"] and self._futures.get(node["NodeID"]) in late for node in ray.nodes())
         if can_come and time.monotonic() < self._deadline:
             return None
         for future in late:
             ray.cancel(future, force=True)
-        return [(node_id, fault) for node_id, future in self._futures.items() for fault in _answer(future) or ()]
+        return {node_id: each for node_id, future in self._futures.items() if (each := _answer(future))}
 
 
 class Nodes:

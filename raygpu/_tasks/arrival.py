@@ -30,8 +30,8 @@ from raygpu._ray import job, private, store
 from raygpu._tasks import reuse, to_driver
 from raygpu._tasks.checked import drop_own_frames
 from raygpu._tasks.context import context
+from raygpu._worker import allocator, work
 from raygpu._worker import check as worker
-from raygpu._worker import work
 from raygpu._worker.checking import driver_api, probe
 from raygpu._worker.checking.cuda_check import CudaCheck
 from raygpu._worker.context import context as worker_context
@@ -236,4 +236,4 @@ class Guard:
 
 
 def _allocations(check: Check) -> int:
-    return probe.allocator(check.devices[0].ordinal, "allocation").get("allocated", 0) if probe.is_started() else 0
+    return allocator.known(check.devices[0].ordinal).allocations or 0

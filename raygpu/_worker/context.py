@@ -12,6 +12,7 @@ from raygpu._core.plan import Plan
 if TYPE_CHECKING:
     from raygpu._core.session import Session
     from raygpu._devices.machine import Machine
+    from raygpu._devices.nvml import Card
     from raygpu._worker.watching.monitor import Monitor
     from raygpu._worker.watching.variables import Watch
 
@@ -34,6 +35,8 @@ class WorkerContext:
     """What the last check came to, for a session whose mailbox has lost it."""
     machine: Machine | None = None
     """As of the last full check."""
+    latest_cards: dict[str | None, Card] = field(default_factory=dict)
+    """By UUID, each GPU as it was at its latest bad sign."""
     cap: int | None = None
     """What raygpu has last capped torch at."""
     suspects_card: bool = False

@@ -14,6 +14,12 @@ def lightgbm_library() -> str:
     return str(sys.modules["lightgbm"].basic._LIB._name)
 
 
+def is_started() -> bool:
+    """Whether torch has initialised CUDA in this process. Another thread may be in the middle of importing torch."""
+    is_initialized = getattr(getattr(sys.modules.get("torch"), "cuda", None), "is_initialized", None)
+    return bool(is_initialized and is_initialized())
+
+
 def when_cuda_starts(callback: Callable[[], None]) -> None:
     sys.modules["torch"].cuda._lazy_call(callback)
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -87,7 +88,8 @@ class Guard(
 ):
     open_session: Callable[[], Session]
     scaling: Any
-    nccl: bool
+    nccl_timeout_s: float | None
+    """None if the workers do not use NCCL."""
     booster: str | None = None
 
     def after_controller_start(self, train_run_context: Any) -> None:
@@ -124,6 +126,7 @@ class Guard(
         session, count = self._session, len(group)
         least = request_for(self.scaling, self.scaling.min_workers)
         self._launches.append(launch := session.launch("group", self.scaling.resources_per_worker.get("GPU", 0), least))
+        launch.nccl_timeout_s = self.nccl_timeout_s or math.inf
         plans = [replace(launch.plan, role=_role(rank, count)) for rank in range(count)]
         futures = [
             group.execute_single_async(rank, shipped(train_function.prepare), plans[rank], self.booster)
@@ -147,7 +150,7 @@ class Guard(
     def _refuse_shared(self, verdicts: list[Check]) -> None:
         cards = [device.card for each in verdicts for device in each.devices]
         uuids = [card.uuid for card in cards if card.uuid and not card.is_divided]
-        if self.nccl and len(set(uuids)) < len(uuids):
+        if self.nccl_timeout_s is not None and len(set(uuids)) < len(uuids):
             raise shared_ranks(f"two workers were given {next(each for each in uuids if uuids.count(each) > 1)}")
 
     def after_report(self, training_report: Any, metrics: Any) -> None:

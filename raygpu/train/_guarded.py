@@ -115,7 +115,8 @@ class Guarded:
 
         run = self._run
         # First, so that the check comes before the callback that starts NCCL.
-        guard = _controller.Guard(run.session_elsewhere(), self.scaling_config, self._uses_nccl, self._booster)
+        nccl_timeout_s = self.backend_config.timeout_s if self._uses_nccl else None
+        guard = _controller.Guard(run.session_elsewhere(), self.scaling_config, nccl_timeout_s, self._booster)
         arguments["callbacks"] = [shipped(guard), *arguments["callbacks"]]
         arguments["scaling_policy"] = shipped(
             _controller.ScalingPolicy(arguments["scaling_policy"], self.scaling_config)

@@ -5,6 +5,7 @@ The minutes are counted for the card, so that a sweep of short trials is judged 
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -31,7 +32,7 @@ class Stretch:
     held_s: float = 0
     """Without the gaps between its workers."""
     percents: float = 0
-    allocations: int = 0
+    allocations: float = 0
     allocated_at: float = 0
     longest_pause_s: float = 0
     most_memory: int = 0
@@ -44,7 +45,9 @@ class Stretch:
         self.held_s += min(max(reading.time - max(self.end, self.start), 0), 2 * _READING_S)
         whole, self.end = reading.cards[position][1], max(self.end, reading.time)
         self.longest_pause_s = max(self.longest_pause_s, reading.time - (self.allocated_at or self.start))
-        if reading.allocations:
+        if reading.allocations is None:
+            self.allocations = math.inf  # so nothing is concluded from there being few
+        elif reading.allocations:
             self.allocations, self.allocated_at = self.allocations + reading.allocations, reading.time
         if whole.utilization is not None:
             self.percents += whole.utilization

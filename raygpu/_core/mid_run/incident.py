@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from raygpu._core.capacity import CardKey
-from raygpu._core.events import Failed, Fault, Signs
+from raygpu._core.events import Device, Failed, Fault
 from raygpu._core.mid_run import stalls
 from raygpu._core.mid_run.running import Worker
+from raygpu._core.mid_run.signs import SignLog
 from raygpu._core.plan import Launch
 from raygpu._core.ports import Retest
-from raygpu._devices.health import SLOWDOWN
+from raygpu._devices.health import Severity
 from raygpu._devices.nvml import REPORT_CARD
 from raygpu.errors import Finding, Phase, listed
 
-# Other faults, such as a full card or a driver that has been updated since, keep a new process off a card that works.
-_OF_THE_CARD = ("device-fault", "check-timeout", "cuda-error", "no-device")
-_WATCHDOG_S = 300.0  # half of NCCL's default timeout
+_COULD_NOT_START = ("check-timeout", "cuda-error", "no-device")
 
 TIMEOUT_FIX = (
     "see that every rank reaches the same collectives, with the same number of batches. If one rank is only slow, "
@@ -40,6 +40,8 @@ class Incident:
     """Ray has given up on the work, so its processes have nothing more to say."""
     has_ended_workers: bool = False
     has_later_signs: bool = False
+    signs: dict[tuple[Worker, Device], list[str]] = field(default_factory=dict)
+    """Those that the incident is about, if it has `only_signs`."""
 
     @property
     def phase(self) -> Phase:
@@ -51,27 +53,48 @@ class Incident:
         return any(each.computed_wrongly for each in self.failures.values())
 
     def bad_cards(self, faults: Sequence[tuple[str, Fault]]) -> dict[CardKey, Finding]:
-        """The cards that the kernel has condemned."""
+        """The cards that the retest condemns. One on which it could not even start needs a hardware error besides."""
         bad: dict[CardKey, Finding] = {}
+        with_error = {card for worker, each in self.failures.items() if each.names_hardware for card in worker.cards}
         for node_id, fault in faults:
-            if fault.finding.code in _OF_THE_CARD:
+            cards = {(node_id, ray_id) for ray_id in fault.ray_ids}
+            if fault.is_proof or (fault.finding.code in _COULD_NOT_START and cards <= with_error):
                 how = "a CUDA call hangs." if fault.finding.code == "check-timeout" else fault.finding.found
                 found = f"it passed its check at the start, and now fails in a fresh process: {how}"
                 finding = replace(fault.finding, code="device-fault", found=found, fix=REPORT_CARD, phase=self.phase)
-                bad |= {(node_id, ray_id): finding for ray_id in fault.ray_ids}
+                bad |= dict.fromkeys(cards, finding)
         return bad
 
-    def faults_despite_retest(self) -> Iterator[tuple[Worker, Finding]]:
-        """Where the card passes, and yet the code cannot have been the cause."""
-        for worker, failed in self.failures.items():
-            signs = [text for each in worker.signs for text in each.texts if text != SLOWDOWN]
-            if failed.computed_wrongly:
+    def failures_without_cuda(self, faults: Sequence[tuple[str, Fault]]) -> Iterator[tuple[Worker, Finding]]:
+        """Workers that failed for no cause of their own, on a GPU where CUDA now does not start at all.
+
+        That is how a fault of the whole driver looks. It condemns no GPU: the next worker's check will try it again.
+        """
+        unexplained = [worker for worker, each in self.failures.items() if each.finding is None]
+        failed = [*self.dead, *(each for each in unexplained if self.is_awaited or each.outcome == "failed")]
+        for worker, (node_id, fault) in itertools.product(failed, faults):
+            if fault.finding.code in _COULD_NOT_START and (node_id, fault.ray_ids[0]) in worker.cards:
+                found = f"the work failed, and CUDA then did not start in a fresh process: {fault.finding.found}"
+                yield worker, replace(fault.finding, found=found, worker=worker.name, phase=self.phase)
+
+    def faults_despite_retest(self, signs: SignLog) -> Iterator[tuple[Worker, Sequence[Device], Finding]]:
+        """Where the retest has found nothing, and yet the hardware was the cause. Each comes with the GPUs to blame."""
+        for worker in () if self.only_signs else self.workers:
+            failed, devices = self.failures.get(worker), worker.check.devices
+            severities = (Severity.FAULT, Severity.DOUBT) if failed and failed.names_hardware else (Severity.FAULT,)
+            shown = {
+                each: signs.recent((worker.check.node_id, each.ray_id), severities, since=worker.passed_at)
+                for each in devices
+            }
+            if failed and failed.computed_wrongly:
                 found = f"at the end of the work it computed wrongly ({failed.text}), though not in a fresh process."
-            elif failed.names_hardware and signs:
-                found = f'torch says "{failed.text}", and NVML shows {listed(signs, 3)}. A fresh process then worked.'
+            elif devices := tuple(filter(shown.get, devices)):
+                what = "its process died" if worker in self.dead else "the work failed"
+                what = f'the error was "{failed.text}"' if failed else what
+                found = f"{what}, and NVML shows {listed([text for each in devices for text in shown[each]], 3)}."
             else:
                 continue
-            yield worker, worker.about(Finding("device-fault", found, REPORT_CARD), failed.phase)
+            yield worker, devices, worker.about(Finding("device-fault", found, REPORT_CARD), self.phase, devices)
 
     def explanations(self) -> Iterator[tuple[Worker, Finding]]:
         """For errors that are the code's own. A rank that timed out may only have waited for one that failed."""
@@ -79,8 +102,10 @@ class Incident:
         found = {w: w.about(each.finding, each.phase) for w, each in self.failures.items() if each.finding}
         is_the_cause = not has_other_cause and all(each.code == "nccl-timeout" for each in found.values())
         yield from ((worker, each) for worker, each in found.items() if is_the_cause or each.code != "nccl-timeout")
+        timeout_s = self.launch.nccl_timeout_s
+        quiet_s = max(timeout_s - 2 * self.launch.plan.sample_s, timeout_s / 2)  # the last sample came before the death
         for worker in self.dead if len(self.workers) > 1 else ():
-            if worker.sample and worker.sample.is_working and worker.sample.quiet_s >= _WATCHDOG_S:
+            if worker.sample and worker.sample.is_working and worker.sample.quiet_s >= quiet_s:
                 text = (
                     f"it died after {worker.sample.quiet_s:.0f} s with no progress, on a card that works. "
                     "That is how NCCL's watchdog ends a rank whose collective has timed out."
@@ -88,7 +113,7 @@ class Incident:
                 yield worker, worker.about(Finding("nccl-timeout", text, TIMEOUT_FIX, stack=worker.sample.stack))
 
 
-def warning_of(worker: Worker, signs: Signs) -> Finding:
-    found = f"NVML shows {listed(signs.texts, 3)}. No kernel has failed, so the work goes on."
+def warning_of(worker: Worker, device: Device, texts: Sequence[str]) -> Finding:
+    found = f"NVML shows {listed(texts, 3)}. No kernel has failed, so the work goes on."
     fix = "tell the administrator (`nvidia-smi -q`, Xid in `dmesg`); exclude_device_ids keeps later runs off the card."
-    return worker.about(Finding("device-warning", found, fix), "run", [signs.device])
+    return worker.about(Finding("device-warning", found, fix), "run", [device])

@@ -8,23 +8,23 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from raygpu._core.capacity import CardKey
-from raygpu._core.events import Emit, Failed, Said, Signs, Warned
+from raygpu._core.events import Device, Emit, Failed, Fault, Said, Signs, Warned
 from raygpu._core.mid_run import stalls
 from raygpu._core.mid_run.incident import Incident, warning_of
 from raygpu._core.mid_run.restarts import Cause, Restarts
 from raygpu._core.mid_run.running import Running, Worker
+from raygpu._core.mid_run.signs import SignLog
 from raygpu._core.plan import CheckSettings, Launch
 from raygpu._core.ports import Cluster
 from raygpu._core.starting.checks import computes_wrongly
 from raygpu._core.starting.readmission import Readmission
-from raygpu._devices.health import SLOWDOWN
+from raygpu._devices.health import Severity
 from raygpu.errors import Finding, listed
 from raygpu.spec import GpuSpec
 
 Blamed = dict[Worker, list[Finding]]
 
 _KERNEL_S = 8.0
-_SAME_SIGN_S = 60.0
 _AWAY_S = 30.0  # a session that has not looked for this long may have been suspended, and its workers with it
 
 
@@ -47,7 +47,7 @@ class Recovery:
         """By code, the latest explanation from a process that holds no GPU, and so has no attempt."""
         self._incidents: dict[Launch, Incident] = {}
         self._causes: dict[Launch, Cause] = {}
-        self._signs_count_from: dict[tuple[str | None, str], float] = {}
+        self._signs = SignLog(now)
         self._looked_at = now()
 
     # What befalls workers.
@@ -83,17 +83,22 @@ class Recovery:
         self._causes.setdefault(launch, Cause(findings))
 
     def saw_signs(self, worker: Worker, event: Signs) -> None:
-        """Workers that share a card all see a sign, and some signs last or flicker. That calls for one kernel."""
-        worker.signs, now, launch = [*worker.signs[-2:], event], self._now(), worker.launch
-        new = [text for text in event.texts if now >= self._signs_count_from.get((event.device.card.uuid, text), 0)]
-        for text in new:
-            self._signs_count_from[event.device.card.uuid, text] = now + (
-                math.inf if text == SLOWDOWN else _SAME_SIGN_S
-            )
-        if new and launch in self._incidents:
+        """A sign that is news calls for one retest. A slowdown calls for none, since no kernel could confirm it."""
+        launch, device = worker.launch, event.device
+        new = self._signs.add((worker.check.node_id, device.ray_id), device.card, event.signs)
+        if slow := [each.text for each in new if each.severity is Severity.SLOW]:
+            self._warn_of(worker, device, slow)
+        if not (texts := [each.text for each in new if each.severity is not Severity.SLOW]):
+            return
+        if launch in self._incidents:
             self._incidents[launch].has_later_signs = self._incidents[launch].retest is not None
-        elif new and launch not in self._causes:
+        elif launch not in self._causes:
             self._incidents[launch] = Incident(launch, self._running.of(launch), only_signs=True)
+        if launch in self._incidents:
+            self._incidents[launch].signs[worker, device] = texts
+
+    def _warn_of(self, worker: Worker, device: Device, texts: Sequence[str]) -> None:
+        self._explain(worker, warning_of(worker, device, texts), topic=f"{device.card.uuid} {texts}")
 
     def _open(self, launch: Launch) -> Incident | None:
         """None if the cause is known already. A kernel that ran before the failure says nothing about it."""
@@ -154,11 +159,17 @@ class Recovery:
             incident.retest = self._cluster.nodes.retest(
                 checks, settings, spare_full_cards=not incident.has_ended_workers
             )
-        if (faults := incident.retest.faults() if incident.retest else []) is None:
+        if (results := incident.retest.results() if incident.retest else {}) is None:
             return
+        faults = [(node_id, fault) for node_id, each in results.items() for fault in each.faults]
+        cards = {(node_id, ray_id): card for node_id, each in results.items() for ray_id, card in each.cards.items()}
+        for key, at_check in {(c.node_id, d.ray_id): d.card for c in checks for d in c.devices}.items():
+            if key in cards:
+                self._signs.compare(key, at_check, cards[key])
         # A card that is exclusive or full takes no second process, so the failed workers have to make way.
         is_taken = any(fault.finding.code in ("device-busy", "low-memory") for _, fault in faults)
         may_end = incident.is_awaited and incident.phase == "run" and not incident.launch.is_never_ended
+        may_end &= any(each.outcome != "finished" for each in incident.workers)
         if is_taken and may_end and not incident.has_ended_workers:
             self._end(incident.workers)
             incident.has_ended_workers, incident.retest = True, None
@@ -166,12 +177,18 @@ class Recovery:
             incident.has_later_signs, incident.retest = False, None
         else:
             del self._incidents[incident.launch]
-            self._settle(incident, incident.bad_cards(faults))
+            self._settle(incident, faults, {key for key, card in cards.items() if card.recovery_action})
 
     # Whose fault it was.
 
-    def _settle(self, incident: Incident, bad: Mapping[CardKey, Finding]) -> None:
-        blamed = self._on_bad_cards(incident, bad) if bad else self._on_passing_cards(incident)
+    def _settle(self, incident: Incident, faults: Sequence[tuple[str, Fault]], need_recovery: set[CardKey]) -> None:
+        bad = incident.bad_cards(faults)
+        blamed = self._on_bad_cards(incident, bad) if bad else self._on_passing_cards(incident, need_recovery)
+        blamed = blamed or {worker: [finding] for worker, finding in incident.failures_without_cuda(faults)}
+        for _, fault in () if blamed or incident.only_signs else faults:
+            self._emit(
+                Said(f"{fault.finding.place} could not be retested, which proves no fault: {fault.finding.found}")
+            )
         for worker in [each for each in incident.stacks if each in blamed] if bad else stalls.suspects(incident.stacks):
             blamed.setdefault(worker, []).append(stalls.finding(worker, incident.stacks[worker], was_ended=True))
         for worker in blamed or incident.dead:
@@ -179,9 +196,8 @@ class Recovery:
         if blamed:
             self._interrupt(incident, blamed)
         elif incident.only_signs:
-            for worker in (each for each in incident.workers if each.signs):
-                last = worker.signs[-1]
-                self._explain(worker, warning_of(worker, last), topic=f"{last.device.card.uuid} {last.texts}")
+            for (worker, device), texts in incident.signs.items():
+                self._warn_of(worker, device, texts)
         else:
             for worker, finding in incident.explanations():
                 self._explain(worker, finding)
@@ -196,11 +212,13 @@ class Recovery:
             if (cards := worker.cards & bad.keys())
         }
 
-    def _on_passing_cards(self, incident: Incident) -> Blamed:
-        blamed = {worker: [finding] for worker, finding in incident.faults_despite_retest() if incident.retest}
-        for worker, findings in blamed.items():
-            if cards := self.restarts.strike(worker.cards if len(worker.cards) == 1 else ()):
-                self._avoid(cards, findings, may_pass_while_faulty=True)
+    def _on_passing_cards(self, incident: Incident, need_recovery: set[CardKey]) -> Blamed:
+        """A GPU that passes is avoided only if NVML asks for its recovery, or if it keeps ending work."""
+        blamed = {}
+        for worker, devices, finding in incident.faults_despite_retest(self._signs) if incident.retest else ():
+            blamed[worker], cards = [finding], {(worker.check.node_id, each.ray_id) for each in devices}
+            if struck := self.restarts.strike(cards if len(cards) == 1 else ()) | (cards & need_recovery):
+                self._avoid(struck, [finding], may_pass_while_faulty=True)
         return blamed
 
     def _avoid(self, cards: Collection[CardKey], findings: Sequence[Finding], *, may_pass_while_faulty: bool) -> None:

@@ -19,7 +19,6 @@ from raygpu._core.events import (
     Readings,
     Said,
     Sample,
-    Signs,
     Usage,
     Use,
     VariableSet,
@@ -40,10 +39,10 @@ class Worker:
     check: Check
     name: str
     launch: Launch
+    passed_at: float
     heard_at: float
     sample: Sample | None = None
     figures: tuple[Figures, ...] = ()
-    signs: list[Signs] = field(default_factory=list)
     outcome: Outcome = "running"
     has_told_end: bool = False
     codes: set[str] = field(default_factory=set)

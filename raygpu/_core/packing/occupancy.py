@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from raygpu._core.capacity import CardKey
-from raygpu._devices.idle import UNEXPLAINED_USE, why_busy
+from raygpu._devices.idle import UNEXPLAINED_USE, is_service, why_busy
 from raygpu._devices.nvml import Card, Holder
 from raygpu._devices.sizes import CONTEXT_ALLOWANCE, rough_size
 from raygpu.errors import listed
@@ -127,10 +127,8 @@ class Occupancy:
         ours = [each for each in card.holders if self._is_ours(key[0], each)]
         if any(each.pid in processes and each.used for each in ours):
             self._shows_our_pids.add(key[0])
-        unlisted, others = (
-            self._unlisted_on(key),
-            tuple(h for h in card.holders if h not in ours and (key[0], h.pid) != self._driver),
-        )
+        unlisted = self._unlisted_on(key)
+        others = tuple(h for h in card.holders if not (h in ours or is_service(h) or (key[0], h.pid) == self._driver))
         rest = used - sum(each.used or 0 for each in ours) - sum(each.held + state.context for each in unlisted)
         state.taken = min(state.taken, used) if rest == -math.inf else max(int(rest), 0)
         # Any of the others may be an unlisted process of the sweep's, unless it was there before or they are too many.

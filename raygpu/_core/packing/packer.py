@@ -172,7 +172,7 @@ class Packer:
         if node_id not in self.host_room:
             return MEMORY if self.budget.learns else None
         slots = [each for card, slots in self.on_card.items() if card[0] == node_id for each in slots]
-        to_come = sum(size - (each.load.host_memory if each.load else 0) for each in slots if not each.is_measured)
+        to_come = sum(size - each.host_memory for each in slots if not each.is_measured)
         return HOST_MEMORY if to_come + size * HEADROOM > self.host_room[node_id] else None
 
     # Learning.
@@ -218,8 +218,7 @@ class Packer:
 
     def _note(self, slot: Slot) -> None:
         growth = slot.size / slot.steady_size if slot.steady_size else 1
-        on_host = slot.load.host_memory if slot.load else 0
-        self.budget.sizes_of(slot.request).note(slot.unit, slot.size, growth=growth, on_host=on_host)
+        self.budget.sizes_of(slot.request).note(slot.unit, slot.size, growth=growth, on_host=slot.host_memory)
 
 
 def _needs(request: Request, node_id: str) -> list[tuple[str | None, dict[str, int]]]:

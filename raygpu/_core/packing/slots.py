@@ -56,6 +56,15 @@ class Grant(NamedTuple):
     wanted: int
 
 
+class Seen(NamedTuple):
+    """What the reader on a trial's node last saw of its process and children. The time is by that node's clock."""
+
+    time: float
+    on_card: int | None
+    """With its context. None where NVML does not show its pid."""
+    on_host: int
+
+
 @dataclass(eq=False)
 class Slot:
     unit: Hashable
@@ -69,6 +78,7 @@ class Slot:
     size: int = 0
     """Its peak, with `outside_torch` and without the context."""
     outside_torch: int = 0
+    seen: Seen | None = None
     is_measured: bool = False
     """Its size has stood still for a moment."""
     steady_size: int | None = None
@@ -77,22 +87,31 @@ class Slot:
 
     def begin(self, unit: Hashable) -> None:
         """The next trial in the same process."""
-        self.unit, self.load, self._grew = unit, None, None
+        self.unit, self.load, self.seen, self._grew = unit, None, None, None
         self.size, self.is_measured, self.steady_size = 0, False, None
 
     @property
     def is_at_work(self) -> bool:
         return self.load is not None and (self.load.allocations > 0 or self.outside_torch > _OTHER_LIBRARY)
 
+    @property
+    def host_memory(self) -> int:
+        return self.seen.on_host if self.seen else 0
+
     def measure(self, load: Load, context: int) -> None:
-        self.load = load
-        self.outside_torch = max((load.overhead or 0) - context, 0)
-        size = max(self.size, load.peak + self.outside_torch)
+        self.load, on_card = load, self.seen.on_card if self.seen else None
+        if load.peak is None and on_card is None:
+            return
+        if self.seen and on_card is not None and load.time >= self.seen.time:  # so the peak covers all that is torch's
+            self.outside_torch = max(on_card - (load.peak or 0) - context, 0)
+        size = max(self.size, (load.peak or 0) + self.outside_torch)
         if self._grew is None or size > self.size * (1 + _NOISE):
             self._grew = load if self.is_at_work else None
         self.size = size
         is_still = self._grew is not None and load.time - self._grew.time >= _STEADY_S
         has_worked = self._grew is not None and is_still and load.allocations > self._grew.allocations
+        if self.seen is None or load.time < self.seen.time:  # other libraries may hold any amount
+            return
         self.is_measured |= is_still or load.reports > 0
         if self.steady_size is None and (has_worked or (load.reports > 0 and self.is_at_work)):
             self.steady_size = size

@@ -28,7 +28,7 @@ from raygpu._core.packing.learned import Learned
 from raygpu._core.packing.log import PackingLog
 from raygpu._core.packing.occupancy import Occupancy
 from raygpu._core.packing.packer import Packer
-from raygpu._core.packing.slots import Grant, Slot
+from raygpu._core.packing.slots import Grant, Seen, Slot
 from raygpu._core.plan import Launch
 from raygpu._core.ports import Clock, Cluster, Group
 from raygpu.spec import GpuSpec
@@ -209,6 +209,8 @@ class Sweep:
         peak = max(each.peak or 0 for each in usage.cards)
         if usage.outcome == "failed" or not (peak or usage.conclusive):
             return
+        if slot and not (peak or slot.outside_torch) and any(each.used == "unknown" for each in usage.cards):
+            return  # nothing has shown its size
         if slot and self._is_auto:
             self.packer.finished(slot, unit, peak)
             self._next_look = 0
@@ -278,11 +280,19 @@ class Sweep:
                 states = {key: each for key, each in states.items() if key[0] in used}
         else:
             states = {key: each for key, each in self._occupancy.cards.items() if each.has_stranger}
-        readings = self._cluster.nodes.watch({key: each.card for key, each in states.items()})
+        slots = {process: each.slot for each in self._trials.values() if each.slot for process in each.processes}
+        readings = self._cluster.nodes.watch(
+            {key: each.card for key, each in states.items()}, slots if self._is_auto else ()
+        )
         if readings:
             self._read()  # a process that shows in a reading has told its pid by now
         for reading in readings:
             self.packer.host_room[reading.node_id] = reading.host_room
+            for pid, on_host in reading.on_host.items():
+                if (slot := slots.get((reading.node_id, pid))) and slot.card and slot.card[1] in reading.cards:
+                    holders = reading.cards[slot.card[1]][0].holders
+                    on_card = sum(each.used or 0 for each in holders if pid in (each.pid, *each.parents))
+                    slot.seen = Seen(reading.time, on_card or None, on_host)
             for ray_id, (card, percent) in reading.cards.items():
                 self._occupancy.saw((reading.node_id, ray_id), card, reading.time)
                 if self._budget.learns:

@@ -117,8 +117,9 @@ class Health:
 
     def poll(self, *, is_in_use: bool) -> None:
         for test in list(self._tests):
-            if (faults := test.retest.faults()) is not None:
+            if (results := test.retest.results()) is not None:
                 self._tests.remove(test)
+                faults = [(node_id, fault) for node_id, each in results.items() for fault in each.faults]
                 self._conclude(test, {(node_id, each): f for node_id, f in faults for each in f.ray_ids})
         self._failed_at = {card: self._failed_at.get(card, self._now()) for card in self.bad}
         if is_in_use:

@@ -6,7 +6,6 @@ A child is forked where that is safe, which saves it seconds of importing torch,
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import pickle
 import re
@@ -39,6 +38,8 @@ class Result:
     build: Build
     failure: Failure | None = None
     uuid: str | None = None
+    is_final: bool = True
+    """False for what the result is if the child's next CUDA call hangs."""
 
 
 def probe_in_children(entries: Sequence[str], settings: CheckSettings) -> Iterator[tuple[int, Result]]:
@@ -64,7 +65,7 @@ def probe_in_children(entries: Sequence[str], settings: CheckSettings) -> Iterat
 
 
 class _Child:
-    """It answers twice, into a file: once when torch is loaded, and once with the verdict."""
+    """It answers into a file: when torch is loaded, before a kernel that has a limit of its own, and at the end."""
 
     def __init__(self, stack: contextlib.ExitStack, entry: str, settings: CheckSettings, *, fork: bool) -> None:
         self._needs = settings
@@ -105,15 +106,13 @@ class _Child:
             self._deadline = min(self._deadline, time.monotonic() + allowed_s)
         if status is None and time.monotonic() < self._deadline:  # its context lasts until it has exited
             return None
-        if len(answers) == 2:
-            return answers[1]
-        build = answers[0].build if answers else Build()
+        last = answers[-1] if answers else Result(Build(), Failure("hang"), is_final=False)
         # With no status it is stuck in the kernel, where even its watchdog cannot end it.
-        if status is None or (status < 0 and -status == signal.SIGALRM):
-            return Result(build, Failure("hang"))
+        if last.is_final or status is None or (status < 0 and -status == signal.SIGALRM):
+            return last
         how = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         last_line = text.rpartition(b"\0")[2].decode(errors="replace").strip().rpartition("\n")[2]
-        return Result(build, Failure("crash", f"{how}. {last_line}".strip()))
+        return Result(last.build, Failure("crash", f"{how}. {last_line}".strip()))
 
     def _poll(self) -> int | None:
         if self.process:
@@ -159,12 +158,16 @@ def _serve(settings: CheckSettings, descriptor: int) -> None:
         uuids[0] = uuid
         return True
 
+    def for_kernel() -> contextlib.AbstractContextManager[None]:
+        answer(Result(build, Failure("kernel hang"), is_final=False))
+        return _alarm(settings.kernel_timeout_s or 0)
+
     status = 2
     try:
         build = probe.build(settings.library)
-        answer(Result(build))
-        for_kernel = functools.partial(_alarm, settings.kernel_timeout_s) if settings.kernel_timeout_s else None
-        failures = probe.probe([0], settings, lambda: _alarm(settings.timeout_s), accept, for_kernel)
+        answer(Result(build, Failure("hang"), is_final=False))
+        kernel_guard = for_kernel if settings.kernel_timeout_s else None
+        failures = probe.probe([0], settings, lambda: _alarm(settings.timeout_s), accept, kernel_guard)
         answer(Result(build, next(iter(failures), None), uuids[0]))
         status = 0
     finally:

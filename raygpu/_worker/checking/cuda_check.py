@@ -87,7 +87,9 @@ class CudaCheck:
         return nvml.refreshed(device.card)
 
     def _settings_left(self) -> CheckSettings:
-        return replace(self.settings, memory_wait_s=max(0, self.settings.memory_wait_s - self._waited_s))
+        page_cache = max((each.card.page_cache for each in self.devices), default=0)
+        wait_s = max(0, self.settings.memory_wait_s - self._waited_s)
+        return replace(self.settings, memory_wait_s=wait_s, page_cache=page_cache)
 
     def _identify(self, ordinal: int, uuid: str | None) -> bool:
         """Take CUDA's word for which card a device is, and say whether that card may be used."""
@@ -101,7 +103,9 @@ class CudaCheck:
 
     def _explain(self, failure: Failure, devices: Sequence[Device]) -> Fault:
         symptoms = diagnosis.Symptoms(failure, self.build, self.machine, self._refreshed(devices[0]), self.settings)
-        return self._fault(diagnosis.diagnose(symptoms), devices)
+        finding = diagnosis.diagnose(symptoms)
+        is_proof = finding.code == "device-fault" or diagnosis.kernel_has_failed(failure)
+        return replace(self._fault(finding, devices), is_proof=is_proof)
 
     def _fault(self, finding: Finding, devices: Sequence[Device]) -> Fault:
         return fault_at(finding, self.machine.host, devices)

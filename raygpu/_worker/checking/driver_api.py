@@ -35,6 +35,7 @@ PTX = b"""
     ret;
 }
 """
+_INTEGRATED = 18  # CU_DEVICE_ATTRIBUTE_INTEGRATED
 _CANNOT_COMPILE = (209, 218, 221, 222, 223)  # the card is too old, or the driver's compiler is missing or turned off
 
 
@@ -108,6 +109,12 @@ def memory(ordinal: int) -> tuple[int, int]:
     with _on(ordinal):
         _call("cuMemGetInfo_v2", byref(free := c_size_t()), byref(total := c_size_t()))
     return free.value, total.value
+
+
+def is_integrated(ordinal: int) -> bool:
+    """Whether the GPU's memory is the host's."""
+    _call("cuDeviceGetAttribute", byref(value := c_int()), _INTEGRATED, _device(ordinal))
+    return bool(value.value)
 
 
 def compute(ordinal: int) -> list[int]:

@@ -8,10 +8,13 @@ from dataclasses import replace
 
 import psutil
 
-from raygpu._core.events import Check, Fault, fault_at
+from raygpu._core.events import Check, Fault, Retested, fault_at
 from raygpu._core.plan import CheckSettings
 from raygpu._core.tasks.messages import Process
 from raygpu._devices import nvml
+from raygpu._devices.idle import why_busy
+from raygpu._devices.machine import Machine
+from raygpu._devices.nvml import Card
 from raygpu._devices.sizes import CONTEXT_ALLOWANCE
 from raygpu._worker.checking import driver_api, numbering, probe
 from raygpu._worker.checking.cuda_check import CudaCheck
@@ -25,13 +28,12 @@ _ROOM = 2 * CONTEXT_ALLOWANCE
 _CLOCK_SLACK_S = 5.0  # a process's start is known only roughly
 
 
-def try_cards(workers: Sequence[Check], settings: CheckSettings, spare_full_cards: bool) -> list[Fault]:
+def try_cards(workers: Sequence[Check], settings: CheckSettings, spare_full_cards: bool) -> Retested:
     """One more context could make a job on a full card run out of memory. A card that is spared gets `low-memory`."""
     machine = numbering.this_node_despite_a_hang(_NVML_S)
     by_id = {device.ray_id: device for each in workers for device in each.devices}
-    devices = [
-        replace(each, ordinal=n, card=nvml.refreshed(each.card, _NVML_S)) for n, each in enumerate(by_id.values())
-    ]
+    devices = [replace(each, ordinal=n, card=_read(each.card, machine)) for n, each in enumerate(by_id.values())]
+    cards = {each.ray_id: each.card for each in devices}
     full = [each for each in devices if spare_full_cards and each.card.free is not None and each.card.free < _ROOM]
     faults = [fault_at(diagnosis.low_memory(each.card, None, settings), machine.host, [each]) for each in full]
     devices = [each for each in devices if each not in full]
@@ -44,7 +46,23 @@ def try_cards(workers: Sequence[Check], settings: CheckSettings, spare_full_card
         faults += [each for each in found if not (left and each.finding.code in _BY_CHANCE)]
         again = {ray_id for each in found if each.finding.code in _BY_CHANCE for ray_id in each.ray_ids}
         devices = [each for each in devices if each.ray_id in again]
-    return faults
+    return Retested([_allowing_for_load(each, cards[each.ray_ids[0]]) for each in faults], cards)
+
+
+def _read(card: Card, machine: Machine) -> Card:
+    """A lost GPU often gives "Unknown Error", which only the listing of all GPUs can tell from a fault of NVML's."""
+    is_listed = any(each.uuid == card.uuid for each in machine.cards if not each.lost)
+    if not is_listed and any(each.lost and each.index == card.index for each in machine.cards):
+        return replace(card, lost=True)
+    return nvml.refreshed(card, _NVML_S)
+
+
+def _allowing_for_load(fault: Fault, card: Card) -> Fault:
+    """Beside other processes, a kernel that is late may only have been waiting for its turn."""
+    if fault.is_proof and fault.finding.code == "check-timeout" and (why := why_busy(card)):
+        found = f"a test kernel did not finish in time, and the GPU is not idle: {why}."
+        return replace(fault, finding=replace(fault.finding, code="device-busy", found=found), is_proof=False)
+    return fault
 
 
 def stacks(workers: Sequence[Check]) -> dict[int, tuple[str, ...]]:

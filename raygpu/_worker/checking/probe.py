@@ -11,14 +11,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from raygpu._core.plan import CheckSettings, Library
-from raygpu._worker import torch_private
+from raygpu._worker import allocator, torch_private
 from raygpu._worker.checking import driver_api
+from raygpu._worker.torch_private import is_started as is_started
 
 _POLL_S = 0.5
 _ELEMENTS = 1024
 
 Guard = Callable[[], contextlib.AbstractContextManager[None]]
-Stage = Literal["build", "init", "identity", "memory", "kernel", "result", "hang", "crash"]
+Stage = Literal["build", "init", "identity", "memory", "kernel", "result", "hang", "kernel hang", "crash"]
 
 
 @dataclass(frozen=True)
@@ -56,18 +57,8 @@ def build(library: Library = "torch") -> Build:
     return Build(str(torch.__version__), torch.version.cuda, torch.version.hip, torch_private.architectures())
 
 
-def is_started() -> bool:
-    """Whether torch has initialised CUDA in this process."""
-    return "torch" in sys.modules and bool(sys.modules["torch"].cuda.is_initialized())
-
-
 def has_context(ordinal: int) -> bool:
     return is_started() and torch_private.has_primary_context(ordinal)
-
-
-def allocator(ordinal: int, name: str) -> dict[str, int]:
-    """One of torch's memory statistics. `memory_allocated` and its like flatten them all, which takes a millisecond."""
-    return dict(sys.modules["torch"].cuda.memory_stats_as_nested_dict(ordinal).get(name, {}).get("all", {}))
 
 
 def probe(
@@ -116,7 +107,7 @@ def _try_card(
     try:
         while settings.memory:
             with guard():
-                free, total = _torch_memory(ordinal) if by_torch else driver_api.memory(ordinal)
+                free, total = _memory(ordinal, settings)
             if free >= settings.memory:
                 break
             if total < settings.memory or time.monotonic() >= deadline:
@@ -132,31 +123,36 @@ def _try_card(
     return Failure("result", wrong, ordinal) if wrong else None
 
 
-def _torch_memory(ordinal: int) -> tuple[int, int]:
-    import torch
+def _memory(ordinal: int, settings: CheckSettings) -> tuple[int, int]:
+    """The bytes that this process could have of a GPU, and those that the GPU has in all."""
+    if settings.library == "driver":
+        (free, total), is_integrated = driver_api.memory(ordinal), driver_api.is_integrated(ordinal)
+    else:
+        cuda = sys.modules["torch"].cuda
+        (free, total), is_integrated = cuda.mem_get_info(ordinal), cuda.get_device_properties(ordinal).is_integrated
+    if is_integrated:  # as on GB10, where CUDA counts the host's page cache as used
+        import psutil  # late, so that the command line starts sooner
 
-    free, total = torch.cuda.mem_get_info(ordinal)
-    return free + torch.cuda.memory_reserved(ordinal), total  # a reused worker's own cache is free to it
+        free = max(free, psutil.virtual_memory().available)
+    own_cache = allocator.known(ordinal).reserved  # that of a reused worker
+    return min(free + settings.page_cache + own_cache, total), total
 
 
 def _torch_kernel(ordinal: int, cap: int | None) -> str | None:
     """It leaves no trace in torch's cache or peaks, and sets the cap."""
-    import torch
-
-    with torch.cuda.device(ordinal):
-        untouched = not allocator(ordinal, "allocated_bytes").get("peak")
-        wrong = wrong_result(ordinal)
-        torch.cuda.empty_cache()
-        if untouched:
-            torch.cuda.reset_peak_memory_stats(ordinal)
-        if cap:
-            total = torch.cuda.get_device_properties(ordinal).total_memory
-            torch.cuda.set_per_process_memory_fraction(min(1.0, cap / total), ordinal)
+    untouched = not allocator.known(ordinal).allocated_peak
+    wrong = wrong_result(ordinal)
+    allocator.empty_cache(ordinal, reset_peaks=untouched)
+    if cap:
+        allocator.set_cap(ordinal, cap)
     return wrong
 
 
 def wrong_result(ordinal: int, library: Library = "torch") -> str | None:
-    """Run the kernel. It is elementwise, since a matmul would leave a cuBLAS workspace behind."""
+    """Run the kernel. It shows that the GPU answers and is not persistently wrong, and finds no rare bit flip.
+
+    It is elementwise, since a matmul would leave a cuBLAS workspace behind.
+    """
     if library == "driver":
         result = driver_api.compute(ordinal)
     else:

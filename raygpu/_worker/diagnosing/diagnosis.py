@@ -1,6 +1,6 @@
 """From what a probe met to a finding: the cause, and a fix. Pure functions over plain data.
 
-To recognise a new CUDA message, add a row to `_MESSAGES`.
+To recognise another of CUDA's errors, add it to `cuda_errors.py` and to `_MEANINGS`. torch's own go in `_MESSAGES`.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from raygpu._devices.nvml import REPORT_CARD, Card, old_binding
 from raygpu._devices.sizes import rough_size
 from raygpu._worker.checking.probe import Build, Failure
 from raygpu._worker.diagnosing import platforms, wheels
+from raygpu._worker.diagnosing.cuda_errors import Meaning, meaning_of
 from raygpu.errors import Finding, listed, printable
 
 _MINIMUM_DRIVER = {11: 450, 12: 525, 13: 580}
@@ -38,7 +39,7 @@ class Symptoms:
 def diagnose(symptoms: Symptoms) -> Finding:
     """The finding for a failed probe, without its place."""
     failure = symptoms.failure
-    explain = _STAGES.get(failure.stage)
+    explain = _STAGES.get(failure.stage) or _MEANINGS.get(meaning_of(failure.text))
     explain = explain or next((rule for pattern, rule in _MESSAGES if re.search(pattern, failure.text)), _other)
     finding = platforms.fitted(explain(symptoms), symptoms.machine, is_rocm_build=bool(symptoms.build.hip))
     if failure.stage in _STAGES:
@@ -46,6 +47,12 @@ def diagnose(symptoms: Symptoms) -> Finding:
     first_line = printable(failure.text.strip().partition("\n")[0][:300])
     speaker = "torch" if symptoms.settings.library == "torch" else "The driver"
     return Finding(finding.code, f'{finding.found} {speaker} says: "{first_line}"'.strip(), finding.fix)
+
+
+def kernel_has_failed(failure: Failure) -> bool:
+    """Whether CUDA started, and the check's own kernel then failed or hung. That kernel has no bug."""
+    of_a_kernel = Meaning.ASSERT, Meaning.BAD_KERNEL, Meaning.LAUNCH_FAILED
+    return failure.stage == "kernel hang" or (failure.stage == "kernel" and meaning_of(failure.text) in of_a_kernel)
 
 
 def why_no_gpu(machine: Machine) -> Finding | None:
@@ -193,12 +200,29 @@ def _broken(symptoms: Symptoms) -> Finding:
 
 def _busy(symptoms: Symptoms) -> Finding:
     card = symptoms.card
+    if card.recovery_action:
+        return Finding("device-fault", f'NVML shows the recovery action "{card.recovery_action}".', REPORT_CARD)
+    if card.compute_mode == "default" and card.uuid and not (card.holders or card.mig):
+        found = "it takes no process, though it has none and is in the default compute mode. It probably needs a reset."
+        return Finding("device-fault", found, REPORT_CARD)
     if card.compute_mode == "prohibited":
         fix = f"stay off it with exclude_device_ids, or have an administrator run `nvidia-smi -i {card.id} -c DEFAULT`."
         return Finding("device-busy", "the card's compute mode prohibits every process.", fix)
     mode = "the card is in exclusive-process mode. " if card.compute_mode == "exclusive" else ""
     fix = 'wait for the holder, or choose other cards (device_ids="idle"). An exclusive card takes only one worker.'
     return Finding("device-busy", mode + _held_by(card), fix)
+
+
+def _mps_refuses(symptoms: Symptoms) -> Finding:
+    fix = "wait, as the server takes no client while it recovers from another's fault. If it stays, restart MPS."
+    return Finding("device-busy", "the MPS server refuses new clients.", fix)
+
+
+def _out_of_memory(symptoms: Symptoms) -> Finding:
+    if symptoms.failure.stage != "init":
+        return low_memory(symptoms.card, symptoms.card.free, symptoms.settings)
+    fix = "lift any limit on the address space (`ulimit -v`). Under WSL2, update it and the driver, or show fewer GPUs."
+    return Finding("cuda-error", "the driver could not start. That takes no GPU memory, so the GPU is not full.", fix)
 
 
 def _no_device(symptoms: Symptoms) -> Finding:
@@ -228,24 +252,34 @@ def _forked(symptoms: Symptoms) -> Finding:
 
 
 def _other(symptoms: Symptoms) -> Finding:
+    if symptoms.card.lost:
+        return lost_card()
     fix = "run `raygpu doctor` on that node. After a suspend or a crash, reloading the nvidia_uvm module often helps."
     return Finding("cuda-error", "", fix)
 
 
 _Rule = Callable[[Symptoms], Finding]
 
+_MEANINGS: dict[Meaning | None, _Rule] = {
+    Meaning.OUT_OF_MEMORY: _out_of_memory,
+    Meaning.STUB_LIBRARY: _stub,
+    Meaning.DRIVER_TOO_OLD: _too_old,
+    Meaning.DRIVER_MISMATCH: lambda e: _mismatch_finding(),
+    Meaning.FABRIC_NOT_READY: _fabric,
+    Meaning.UNAVAILABLE: _busy,
+    Meaning.MPS_REFUSES: _mps_refuses,
+    Meaning.NO_DEVICE: _no_device,
+    Meaning.INVALID_DEVICE: _no_device,
+    Meaning.NO_KERNEL_IMAGE: _no_kernels,
+    Meaning.HARDWARE: _broken,
+}
+
 # Fragments only: the full texts differ between versions of torch.
 _MESSAGES: list[tuple[str, _Rule]] = [
     (r"Found no NVIDIA driver", lambda e: why_no_gpu(e.machine) or _no_driver_finding(e.machine)),
-    (r"Error 34\b|stub library", _stub),
-    (r"too old|driver version is insufficient|unsupported toolchain", _too_old),
-    (r"Error 80[34]\b", lambda e: _mismatch_finding()),
-    (r"Error 802\b", _fabric),
-    (r"no kernel image|invalid device function", _no_kernels),
-    (r"ECC error|GPU is lost|uncorrectable NVLink", _broken),
-    (r"busy or unavailable", _busy),
-    (r"out of memory", lambda e: low_memory(e.card, e.card.free, e.settings)),
-    (r"No (CUDA|HIP) GPUs are available|no CUDA-capable device|invalid device ordinal", _no_device),
+    (r"driver on your system is too old", _too_old),
+    (r"out of memory|^Allocation on device", _out_of_memory),
+    (r"No (CUDA|HIP) GPUs are available|invalid device ordinal", _no_device),
     (r"forked subprocess", _forked),
 ]
 
@@ -259,5 +293,6 @@ _STAGES: dict[str, _Rule] = {
     "memory": lambda e: low_memory(e.card, e.failure.free, e.settings),
     "result": lambda e: Finding("device-fault", f"{COMPUTES_WRONGLY}: {e.failure.text}.", REPORT_CARD),
     "hang": lambda e: hung(e.settings.timeout_s),
+    "kernel hang": lambda e: hung(e.settings.kernel_timeout_s or e.settings.timeout_s),
     "crash": lambda e: crashed(e.failure.text),
 }

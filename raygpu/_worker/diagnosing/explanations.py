@@ -1,31 +1,31 @@
 """The errors of running code that people search for: what each means here, and whether the card may be to blame.
 
-To explain another, add a row to `_TABLE`.
+To explain another, add a row to `_TABLE`. Where a text cannot tell the cause, no row may claim one.
 """
 
 from __future__ import annotations
 
+import itertools
 import re
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ray.exceptions import RayActorError, RayError
 
-from raygpu._core.events import Check, Failed, Shortfall
+from raygpu._core.events import Check, Failed
 from raygpu._core.mid_run.incident import TIMEOUT_FIX
 from raygpu._core.plan import Plan
-from raygpu._devices import nvml
-from raygpu._devices.sizes import rough_size
 from raygpu._worker.checking import probe
+from raygpu._worker.diagnosing import out_of_memory
+from raygpu._worker.diagnosing.cuda_errors import REPORTS_AN_ERROR, Meaning, meaning_of
 from raygpu.errors import Finding, Phase, RayGpuError, listed, printable
 
 LAUNCHER_ERROR = "Lightning's launcher cannot start processes from inside a Ray worker."
 
 _MOST_ERRORS, _MOST_TEXT = 100, 100_000
-_SIZE = r"((\d+\.?\d*) (bytes|[KMG]iB))"
-_ASKED = f"Tried to allocate {_SIZE}"
+# A DataLoader puts its worker's traceback in the message, and torch its C++ stack. Those lines may name anything.
+_FRAMES = re.compile(r'^ *File ".*(\n {4}.*)*|^frame #\d.*|^Exception raised from .*', re.MULTILINE)
 _WRAPPED = ("__cause__", "__context__", "original_exception", "inner_exception", "exceptions", "args")
 
 
@@ -34,50 +34,10 @@ class _Case:
     text: str
     plan: Plan
     check: Check
-    shortfall: Shortfall | None
 
     @property
     def own_cards(self) -> str:
         return listed([f"GPU {each.card.id} is cuda:{each.ordinal}" for each in self.check.devices])
-
-
-def _bytes(size: re.Match[str]) -> int:
-    return int(float(size[2]) * 1024 ** "bKMG".index(size[3][0]))
-
-
-def _shortfall(text: str, check: Check) -> Shortfall:
-    needed, ordinal = re.search(_ASKED, text), re.search(r"GPU (\d+)", text)
-    device = next((each for each in check.devices if ordinal and each.ordinal == int(ordinal[1])), check.devices[0])
-    held = probe.allocator(device.ordinal, "reserved_bytes").get("current", 0) if probe.is_started() else 0
-    asked = _bytes(needed) if needed else 0
-    device = replace(device, card=nvml.refreshed(device.card))
-    return Shortfall(device, time.time(), held, asked, was_capped=_cap(text) is not None)
-
-
-def _cap(text: str) -> int | None:
-    """Once a cap has been lifted, an older torch still says that the whole card is allowed."""
-    allowed, total = re.search(f"{_SIZE} allowed", text), re.search(f"total capac\\w+ of {_SIZE}", text)
-    return _bytes(allowed) if allowed and not (total and total[1] == allowed[1]) else None
-
-
-def _out_of_memory(case: _Case) -> Finding:
-    assert case.shortfall
-    needed, free = (re.search(each, case.text) for each in (_ASKED, r"([\d.]+ \w+) (is )?free"))
-    card, own, cap = case.shortfall.device.card, case.shortfall.held, _cap(case.text)
-    others = [each for each in card.holders if each.pid != case.check.pid]
-    left = free[1] if free else "an unknown amount" if card.free is None else rough_size(card.free)
-    found = f"{needed[1] if needed else 'more'} was needed, and {left} was free. "
-    found += f"This worker's torch holds {rough_size(own)}"
-    # In a container NVML may show the host's pids, and then this worker is among those listed.
-    is_apart = len(others) < len(card.holders)
-    found += f"; {'the rest' if is_apart else 'the card'} is held by {listed(others)}." if others else "."
-    fix = "use a smaller batch or model, mixed precision, or a larger card."
-    if cap and (case.plan.is_packed or case.plan.settings.cap):
-        setting = "raise gpu_memory" if case.plan.settings.memory else "set gpu_memory, or gpus_per_worker=1"
-        return Finding("out-of-memory", f"{found} It is capped at {rough_size(cap)}.", f"{setting}; or {fix}")
-    if len(card.holders) > 1:
-        fix = f'give it a card to itself (gpus_per_worker=1, device_ids="idle"), or set gpu_memory; or {fix}'
-    return Finding("out-of-memory", found, fix)
 
 
 def _hidden(case: _Case) -> Finding:
@@ -106,7 +66,8 @@ def _mixed(case: _Case) -> Finding:
 
 
 def _kernel(case: _Case) -> Finding:
-    cause = "An index or a class label is probably out of range" if "assert" in case.text else "A kernel has a bug"
+    is_assert = meaning_of(case.text) is Meaning.ASSERT
+    cause = "An index or a class label is probably out of range" if is_assert else "A kernel probably has a bug"
     fix = "run once with CUDA_LAUNCH_BLOCKING=1 exported, or on the CPU: the traceback may show a later line."
     return Finding("kernel-error", f"no fault of the card was found. {cause}.", fix)
 
@@ -116,6 +77,21 @@ def _forked(case: _Case) -> Finding:
     if case.plan.mode == "worker":
         fix += ' If only the child uses CUDA, set check="subprocess": raygpu\'s own check has started it here.'
     return Finding("forked-cuda", "a forked child of the worker used CUDA, which its parent had started.", fix)
+
+
+def _not_initialized(case: _Case) -> Finding | None:
+    """Where CUDA has started, only a fork can still get this error."""
+    return _forked(case) if probe.is_started() else None
+
+
+def _late_allocator(case: _Case) -> Finding | None:
+    found = "torch's allocator can be replaced only before CUDA starts, and raygpu's check had started it."
+    fix = 'set check="subprocess", which leaves the start of CUDA to your code.'
+    return Finding("late-setting", found, fix) if case.plan.mode == "worker" else None
+
+
+def _late_rank(case: _Case) -> Finding:
+    return Finding("nccl-timeout", "no fault of a card was found, so a rank was late.", TIMEOUT_FIX)
 
 
 def _launcher(case: _Case) -> Finding:
@@ -130,33 +106,42 @@ def _launcher(case: _Case) -> Finding:
 
 
 class _Row(NamedTuple):
-    pattern: str
-    explain: Callable[[_Case], Finding] | None = None
+    fits: Meaning | str
+    """What CUDA's error means, or a pattern for the text."""
+    explain: Callable[[_Case], Finding | None] = lambda case: None
     suspects_card: bool = False
-    holds_gpu: bool = True
 
 
 _NO_CUDA = "deserialize object on (a )?CUDA device|No (CUDA|HIP) GPUs are available|no CUDA-capable device"
-_HARDWARE = _Row("uncorrectable (ECC|NVLink)|GPU is lost", suspects_card=True)
+_LIBRARY_ERROR = (
+    r"\bCU(BLAS|DNN|SOLVER|SPARSE|RAND)_STATUS_|cu(DNN|FFT) error:"
+    r"|NCCL (Error \d|(error|failure)(:| in))|\bnccl[A-Z]\w+Error"
+    r"|NCCL communicator was aborted|Unable to find a valid cuDNN algorithm|(FIND|GET) was unable to find an engine"
+    r"|No (CUDA|HIP) GPUs are available|CUDA (unknown error|driver initialization failed)|^DistBackendError:"
+)
 
 # The first row that fits any error of a chain wins. Fragments only: the full texts differ between versions.
+# The errors that break a context go first, and running out of memory next, as any later error may follow from those.
+_BROKEN_CONTEXT = [
+    _Row(Meaning.HARDWARE, suspects_card=True),
+    _Row(Meaning.ASSERT, _kernel, suspects_card=True),
+    _Row(Meaning.BAD_KERNEL, _kernel, suspects_card=True),
+    _Row(Meaning.LAUNCH_FAILED, suspects_card=True),
+]
 _TABLE = [
-    _HARDWARE,
-    _Row("device-side assert|illegal memory access|misaligned address|illegal instruction", _kernel, True),
-    _Row("(CUDA|HIP)( error:)? out of memory|CUDA_ERROR_OUT_OF_MEMORY|_STATUS_ALLOC_FAILED", _out_of_memory),
-    _Row(_NO_CUDA, _hidden, holds_gpu=False),
-    _Row(r"invalid device ordinal|Invalid device id|deserialize object on CUDA device \d", _no_such_device),
+    _Row(Meaning.INVALID_DEVICE, _no_such_device),
+    _Row(r"Invalid device id|deserialize object on CUDA device \d", _no_such_device),
     _Row("Duplicate GPU detected|Multiple Ranks are using the same GPU", _duplicate),
     _Row("Expected all tensors to be on the same device|indices should be either on cpu", _mixed),
     _Row(r"Input type \(torch\.(cuda\.)?\w+\) and weight type \(torch\.(?(1)|cuda\.)\w+\)", _mixed),
-    _Row("re-initialize CUDA in forked subprocess|CUDA error: initialization error", _forked),
+    _Row("re-initialize CUDA in forked subprocess", _forked),
+    _Row(Meaning.NOT_INITIALIZED, _not_initialized),
+    _Row("Can't swap an already initialized allocator", _late_allocator),
     _Row(LAUNCHER_ERROR, _launcher),
-    _Row(
-        r"collective operation timeout|(NCCL|DistBackendError).{0,300}(?i:timed? ?out)",
-        lambda case: Finding("nccl-timeout", "no fault of a card was found, so a rank was late.", TIMEOUT_FIX),
-        suspects_card=True,
-    ),
-    _Row(r"CUDA|cuda[A-Z]|CUBLAS|(?i:cudnn|nccl)|HIP error|^(Accelerator|DistBackend)Error", suspects_card=True),
+    _Row("Watchdog caught collective operation timeout|WorkNCCL.*before timing out", _late_rank, suspects_card=True),
+    _Row(r"setting up NCCL communicator.*store->get.*(?i:timeout)", _late_rank, suspects_card=True),
+    _Row(REPORTS_AN_ERROR.pattern, suspects_card=True),
+    _Row(f"{_LIBRARY_ERROR}|GPU is lost", suspects_card=True),
 ]
 
 
@@ -167,17 +152,31 @@ def explain(error: BaseException, plan: Plan, check: Check, phase: Phase = "run"
         return Failed(check.attempt, phase, "an actor died", suspects_card=True)  # it may be one of a trial's learners
     # An error from another of Ray's processes is explained there, if it is about this run's cards.
     own = [each for each in errors if not isinstance(each, RayError | RayGpuError)]
-    texts = [f"{type(each).__name__}: {str(each)[:_MOST_TEXT]}" for each in own]
-    if not (check.devices or plan.hides_gpus):  # its GPU use is as in plain Ray
+    texts = [_FRAMES.sub("", f"{type(each).__name__}: {str(each)[:_MOST_TEXT]}") for each in own]
+
+    def by_rows(rows: Sequence[_Row]) -> Failed | None:
+        for row, text in itertools.product(rows, texts):
+            if line := _line_that_fits(row, text):
+                finding, is_hardware = row.explain(_Case(text, plan, check)), row.fits is Meaning.HARDWARE
+                return Failed(check.attempt, phase, line, finding, row.suspects_card, is_hardware)
         return None
-    for row in (each for each in _TABLE if each.holds_gpu == bool(check.devices)):
-        for text in texts:
-            if match := re.search(row.pattern, text):
-                line = text[text.rfind("\n", 0, match.start()) + 1 :].partition("\n")[0]
-                lack = _shortfall(text, check) if row.explain is _out_of_memory else None
-                finding = row.explain(_Case(text, plan, check, lack)) if row.explain else None
-                line = printable(line[:200])
-                return Failed(check.attempt, phase, line, finding, row.suspects_card, row is _HARDWARE, shortfall=lack)
+
+    def by_memory() -> Failed | None:
+        for text in filter(out_of_memory.is_reported_by, texts):
+            lack = out_of_memory.shortfall(text, check)
+            finding = out_of_memory.finding(text, lack, plan, check)
+            return Failed(check.attempt, phase, finding.found, finding, shortfall=lack)
+        return None
+
+    if not check.devices:  # unless raygpu has hidden the GPUs, its use of them is as in plain Ray
+        return by_rows([_Row(_NO_CUDA, _hidden)]) if plan.hides_gpus else None
+    return by_rows(_BROKEN_CONTEXT) or by_memory() or by_rows(_TABLE)
+
+
+def _line_that_fits(row: _Row, text: str) -> str | None:
+    for line in text.splitlines():
+        if meaning_of(line) is row.fits if isinstance(row.fits, Meaning) else re.search(row.fits, line):
+            return printable(line[:200])
     return None
 
 

@@ -7,6 +7,7 @@ The kernels are those of the last release on each index, from the support matrix
 from __future__ import annotations
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import NamedTuple
 
 from raygpu._devices.nvml import Card
@@ -21,12 +22,15 @@ class _Index(NamedTuple):
 
 
 _INDEXES = (  # in order of choice
+    _Index("cu135", 13050, (75, 80, 86, 90, 100, 120), (80, 90, 100, 110, 120)),
+    _Index("cu134", 13040, (75, 80, 86, 90, 100, 120), (80, 90, 100, 110, 120)),
     _Index("cu132", 13020, (75, 80, 86, 90, 100, 120), (80, 87, 90, 100, 110, 120)),
     _Index("cu130", 13000, (75, 80, 86, 90, 100, 120), (80, 90, 100, 110, 120)),
     _Index("cu126", 12000, (50, 60, 70, 75, 80, 86, 90), (80, 90)),  # ends with torch 2.14
     _Index("cu128", 12000, (75, 80, 86, 90, 100, 120), (80, 90, 100, 120)),  # ends with torch 2.11
     _Index("cu118", 11000, (50, 60, 70, 75, 80, 86, 90), ()),  # ends with torch 2.7
 )
+_COMPANIONS = ("torchvision", "torchaudio")  # these fail to import beside a torch of another CUDA version
 _JETSONS = (53, 62, 72, 87)  # these run only kernels that were built for them
 
 
@@ -36,7 +40,8 @@ def install_command(cards: Sequence[Card], driver_cuda: int | None, *, is_arm: b
     for index in _INDEXES:
         kernels = index.arm if is_arm else index.x86
         if kernels and index.least_cuda <= (driver_cuda or 13000) and all(_runs(c, kernels) for c in capabilities):
-            return f"pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/{index.name}"
+            packages = " ".join(["torch", *filter(find_spec, _COMPANIONS)])
+            return f"pip install --force-reinstall {packages} --index-url https://download.pytorch.org/whl/{index.name}"
     return None
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from raygpu._devices.sizes import MIB
 from raygpu._ray import hooks
-from raygpu._worker import work
+from raygpu._worker import allocator, work
 from raygpu._worker.checking import probe
 from raygpu._worker.context import context
 
@@ -31,13 +31,12 @@ class Leftovers:
         cuda, plan, too_large = sys.modules["torch"].cuda, context.passed.plan, False
         try:
             for ordinal in filter(probe.has_context, (device.ordinal for device in context.passed.devices)):
+                cuda.mem_get_info(ordinal)  # it raises if the context is broken
                 room = plan.settings.cap or cuda.get_device_properties(ordinal).total_memory * plan.part_of_card
                 slack = max(room / 100, _WORKSPACES)
                 if _allocated(ordinal) > slack:
                     gc.collect()
-                with cuda.device(ordinal):
-                    cuda.empty_cache()
-                cuda.reset_peak_memory_stats(ordinal)
+                allocator.empty_cache(ordinal, reset_peaks=True)
                 held = _allocated(ordinal)
                 expected = self._first.setdefault(ordinal, held) if self._keeps_state else 0
                 too_large |= held > min(expected + slack, room / 2)
@@ -47,7 +46,7 @@ class Leftovers:
 
 
 def _allocated(ordinal: int) -> int:
-    return probe.allocator(ordinal, "allocated_bytes").get("current", 0)
+    return allocator.known(ordinal).allocated
 
 
 @functools.cache

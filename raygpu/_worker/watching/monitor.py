@@ -53,13 +53,14 @@ class Monitor:
     def __init__(
         self, plan: Plan, check: Check, tell: Tell, reports: Callable[[], int], *, is_repeat: bool = False
     ) -> None:
-        """A repeated check has the first one's count of ECC errors, so those since then would be news again."""
+        """A repeated check has the first one's reading of NVML, so the signs since then would be news again."""
         self._plan, self._check, self._tell, self._reports = plan, check, tell, reports
         self._meter = Meter(check.devices, sees_others=check.sees_others)
         self.progress = Progress(self._meter, reports, plan.stall_s)
         self.reader = Reader(plan, check, self._meter, self.progress)
         self._healths = {
-            each: Health(replace(each.card, ecc_errors=None) if is_repeat else each.card) for each in check.devices
+            each: Health(context.latest_cards.get(each.card.uuid, each.card) if is_repeat else each.card)
+            for each in check.devices
         }
         self._gauge = Gauge(plan, check, reports) if plan.is_packed and check.devices else None
         self._reading = threading.Lock()
@@ -146,7 +147,8 @@ class Monitor:
         with self._reading:
             for device, health in self._healths.items():
                 if signs := nvml.ask(health.new_signs):
-                    self._tell(Signs(self._check.attempt, device, tuple(dict.fromkeys(signs))))
+                    context.latest_cards[device.card.uuid] = health.card
+                    self._tell(Signs(self._check.attempt, replace(device, card=health.card), (*dict.fromkeys(signs),)))
 
     def _read_activity(self) -> None:
         for position, (_, whole) in enumerate(self.reader.read().cards):
@@ -202,7 +204,7 @@ class Monitor:
 
     def _report(self, failed: Failed, tell: Tell) -> None:
         self.suspects_card |= failed.suspects_card
-        if failed.names_hardware:  # NVML may bear it out
+        if failed.suspects_card:  # NVML may bear it out
             self._read_health()
         tell(failed)
 

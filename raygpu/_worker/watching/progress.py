@@ -1,4 +1,4 @@
-"""For how long a worker has made no report, and done no GPU work.
+"""For how long a worker has made no report, done no GPU work, and compiled nothing.
 
 A busy card alone is no work: a hung kernel keeps it busy, and so does a rank that waits in NCCL.
 """
@@ -37,13 +37,15 @@ class Progress:
         return time.monotonic() - self.busy_at < _RECENT_S
 
     def quiet_s(self) -> float:
-        now, counts = time.monotonic(), (self._reports(), self._meter.allocations())
-        is_in_doubt = self.calls and now - self._made_at > self._stall_s / 2 and self.is_busy
-        if counts != self._counts or (is_in_doubt and self._keeps_card_busy()):
+        now, counts = time.monotonic(), (self._reports(), allocations := self._meter.allocations())
+        is_in_doubt = self.calls and now - self._made_at > self._stall_s / 2
+        # With no count of allocations, light work on the GPU cannot be told from none.
+        may_use_card = self.is_busy or allocations is None
+        if counts != self._counts or (is_in_doubt and (stack.is_compiling() or (may_use_card and self._is_at_work()))):
             self._counts, self._made_at = counts, now
         return max(now - self._made_at, 0)
 
-    def _keeps_card_busy(self) -> bool:
+    def _is_at_work(self) -> bool:
         """CUDA graphs, in-place kernels, other libraries and child processes all work without torch's allocator."""
         packages = {_package(frame) for frame, _ in stack.frames(self.thread)}
         if not packages.isdisjoint(GPU_LIBRARIES) or self._meter.child_holds_card():

@@ -22,12 +22,6 @@ _INPUT = (
     *("torch.utils.data.", "torchvision.datasets.", "torchvision.io.", "webdataset.", "ray.data.iterator."),
     *("ray.rllib.execution.rollout_ops.", "ray.rllib.env.env_runner_group.", "ray.rllib.offline."),
 )
-_COMPILER = (
-    "torch._inductor.compile_fx.",
-    "torch._dynamo.convert_frame.",
-    "triton.compiler.",
-    "triton.runtime.autotuner.",
-)
 _MODEL = ("torch.nn.", "torch.optim.", "torch.autograd.")
 
 
@@ -36,7 +30,7 @@ class Reader:
         self._check, self._meter, self._progress = check, meter, progress
         self._may_share = plan.part_of_card < 1 or plan.is_packed
         self._checked_in_process, self._is_in_driver = plan.mode == "worker", check.role == "local learner"
-        self._allocations = sum(meter.allocations()) if check.devices else 0
+        self._allocations = meter.allocations()
         self._sums, self._counts, self._count = [0.0] * len(check.devices), [0] * len(check.devices), 0
         self._untold: list[Reading] = []
         self._is_first = True
@@ -48,8 +42,9 @@ class Reader:
         levels = functools.partial(activity.levels, has_context=has_context, may_share=self._may_share)
         unknown = ((Level(), Level()),) * len(self._check.devices)
         cards = nvml.ask(lambda: tuple(levels(each.card) for each in self._check.devices)) or unknown
-        before, self._allocations = self._allocations, sum(self._meter.allocations())
-        reading = Reading(time.time(), cards, *self._doing(), max(self._allocations - before, 0))
+        before, self._allocations = self._allocations, self._meter.allocations()
+        allocations = None if self._allocations is None else max(self._allocations - (before or 0), 0)
+        reading = Reading(time.time(), cards, *self._doing(), allocations)
         with self._lock:
             if self._is_first:  # NVML's utilisation is of the second before, and so not yet of the user's code
                 sizes = tuple((Level(None, own.memory), Level(None, whole.memory)) for own, whole in cards)
@@ -68,7 +63,7 @@ class Reader:
             return "nothing", ""
         frames = stack.frames(self._progress.thread)
         modules = [f"{frame.f_globals.get('__name__')}." for frame, _ in frames]
-        if any(each.startswith(_COMPILER) for each in modules):
+        if stack.is_compiling():
             return "compiling", ""
         # A dataset's transforms may be modules too, so the input goes first.
         if any(each.startswith(_INPUT) for each in modules):

@@ -18,12 +18,24 @@ _MOST_FRAMES = 15
 _FILE = "raygpu-stack"
 _SIGNAL = getattr(signal, "SIGRTMIN", 0) + 11  # one that no scheduler or library is known to use
 _DUMP_S = 0.5
+# By module and function. Some of these modules also have wrappers that are on the stack while compiled code runs.
+_COMPILER = re.compile(
+    r"torch\._dynamo\.convert_frame:|torch\._inductor\.compile_fx:.*compile|torch\.utils\.cpp_extension:"
+    r"|triton\.compiler\.compiler:compile|triton\.runtime\.autotuner:_bench"
+)
 
 
 def frames(thread: int | None) -> list[tuple[FrameType, int]]:
     """Each with its line, from the outermost call in."""
     top = sys._current_frames().get(thread or 0)
     return list(traceback.walk_stack(top))[::-1] if top else []
+
+
+def is_compiling() -> bool:
+    """In any thread, as autograd compiles a backward pass in one of its own."""
+    stacks = (traceback.walk_stack(top) for top in sys._current_frames().values())
+    names = (f"{frame.f_globals.get('__name__')}:{frame.f_code.co_name}" for each in stacks for frame, _ in each)
+    return any(map(_COMPILER.match, names))
 
 
 def text(thread: int | None) -> tuple[str, ...]:

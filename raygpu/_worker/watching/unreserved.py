@@ -12,6 +12,7 @@ from raygpu._devices import environment, libcuda, uuid_mask
 from raygpu._devices.idle import why_busy
 from raygpu._devices.nvml import Card
 from raygpu._ray import job, private
+from raygpu._worker import allocator
 from raygpu._worker.checking import assignment, driver_api, numbering, probe
 from raygpu.errors import Finding
 
@@ -54,8 +55,13 @@ def computes() -> bool:
         return False
     if probe.is_started():
         ordinals = range(sys.modules["torch"].cuda.device_count())
-        return any(probe.allocator(each, "allocation").get("allocated") for each in ordinals)
+        return any(_has_allocated(each) for each in ordinals)
     return any(map(driver_api.has_context, range(len(libcuda.initialised_uuids() or ()))))
+
+
+def _has_allocated(ordinal: int) -> bool:
+    statistics = allocator.statistics(ordinal)
+    return statistics.has_allocated if statistics else probe.has_context(ordinal)
 
 
 def finding(fix: str) -> Finding:

@@ -5,7 +5,6 @@ Torch's allocator proves use. Its silence proves disuse only if nothing else cou
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 from collections.abc import Sequence
@@ -17,6 +16,8 @@ from raygpu._devices.activity import is_ours
 from raygpu._devices.libraries import GPU_LIBRARIES
 from raygpu._devices.nvml import Card
 from raygpu._devices.sizes import MIB
+from raygpu._worker import allocator
+from raygpu._worker.allocator import Statistics
 from raygpu._worker.checking import probe
 from raygpu._worker.watching.children import Children
 
@@ -29,7 +30,7 @@ _NOISE = 4 * MIB
 @dataclass
 class _Metered:
     device: Device
-    baseline: tuple[int, int, int]
+    baseline: Statistics
     is_used: bool = False
     least: int | None = None
     growth: int = 0
@@ -38,35 +39,42 @@ class _Metered:
     was_busy: bool = False
 
     def use(self, *, elsewhere: bool, has_library: bool) -> Use:
-        now = _counters(self.device.ordinal)
+        now = allocator.statistics(self.device.ordinal)
         if self.is_used:
-            return Use("yes", now[2] or None)
-        was_reset = now[0] < self.baseline[0]
-        is_blind = self.least is None and (has_library or not self.baseline[0])
+            return Use("yes", (now and now.reserved_peak) or None)
+        if now is None:
+            return Use("unknown")
+        was_reset = (now.allocations or 0) < (self.baseline.allocations or 0)
+        # The check's own few allocations show that torch counts them, and whether the count was reset.
+        is_blind = self.least is None and (has_library or not self.baseline.allocations)
         # A library that is only imported leaves no trace. One that ran has loaded kernels, or has kept the card busy.
         has_trace = self.growth > _NOISE or (has_library and bool(self.growth or self.was_busy))
+        has_trace |= now.allocations is None and self.was_busy  # the user's code may have reset the peaks
         return Use("unknown" if elsewhere or was_reset or is_blind or has_trace else "no")
 
 
 class Meter:
     def __init__(self, devices: Sequence[Device], *, sees_others: bool = False) -> None:
         self._sees_others = sees_others
-        self._cards = [_Metered(device, _counters(device.ordinal)) for device in devices]
+        self._cards = [_Metered(device, allocator.known(device.ordinal)) for device in devices]
         self.children = Children()
 
-    def allocations(self) -> list[int]:
-        return [_counters(each.device.ordinal)[0] for each in self._cards]
+    def allocations(self) -> int | None:
+        """How many torch has made on the worker's cards so far. None if its allocator does not count them."""
+        counts = [allocator.known(each.device.ordinal).allocations for each in self._cards]
+        return None if None in counts else sum(filter(None, counts))
 
     def strays(self) -> tuple[int, ...]:
         """The ordinals of other cards on which torch has allocated. Ranks of a group see each other's."""
         if not (self._sees_others and probe.is_started()):
             return ()
         own = [each.device.ordinal for each in self._cards]
-        return tuple(n for n in range(sys.modules["torch"].cuda.device_count()) if n not in own and _counters(n)[0])
+        others = [n for n in range(sys.modules["torch"].cuda.device_count()) if n not in own]
+        return tuple(n for n in others if allocator.known(n).has_allocated)
 
     def peaks(self) -> list[int | None]:
         self._by_torch()
-        return [(_counters(each.device.ordinal)[2] or None) if each.is_used else None for each in self._cards]
+        return [(each.is_used and allocator.known(each.device.ordinal).reserved_peak) or None for each in self._cards]
 
     def saw_utilization(self, position: int, percent: float | None) -> None:
         """The first reading may show the check's own kernel."""
@@ -92,8 +100,13 @@ class Meter:
 
     def _by_torch(self) -> bool:
         for each in (each for each in self._cards if not each.is_used):
-            now = _counters(each.device.ordinal)
-            each.is_used = now[:2] not in (each.baseline[:2], (0, 0)) or now[2] > each.baseline[2]
+            now, then = allocator.known(each.device.ordinal), each.baseline
+            has_counted = now.allocations and (now.allocations, now.allocated_in_all) != (
+                then.allocations,
+                then.allocated_in_all,
+            )
+            has_grown = now.reserved_peak > then.reserved_peak or now.allocated_peak > then.allocated_peak
+            each.is_used = bool(has_counted or has_grown)
         return all(each.is_used for each in self._cards)
 
     def look(self) -> bool:
@@ -106,17 +119,6 @@ class Meter:
                 each.least = held if each.least is None else min(each.least, held)
                 each.growth = max(each.growth, held - each.least)
         return False
-
-
-def _counters(ordinal: int) -> tuple[int, int, int]:
-    """Allocations so far, bytes so far, and the peak. The check's own few show whether they were reset."""
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    with contextlib.suppress(Exception):  # torch may be half imported, or its context broken
-        if cuda and cuda.is_initialized():
-            stats = cuda.memory_stats_as_nested_dict(ordinal)  # flattening it takes longer than all the rest
-            count, size, reserved = (stats[name]["all"] for name in ("allocation", "allocated_bytes", "reserved_bytes"))
-            return count["allocated"], size["allocated"], reserved["peak"]
-    return 0, 0, 0
 
 
 def _held(card: Card) -> int | None:

@@ -41,9 +41,8 @@ def cuCtxPopCurrent_v2(out, *_):
 
 
 def cuMemGetInfo_v2(free, total, _):
-    info = _card().describe()
-    _store(free, info["free"])
-    _store(total, info["total"])
+    for address, value in zip((free, total), _card().memory_info(), strict=True):
+        _store(address, value)
 
 
 def cuMemAlloc_v2(out, size, _):

@@ -18,10 +18,13 @@ _GPU = {
     "mig": bool,
     "no_process_utilization": bool,
     "lost": bool,
+    "needs_reset": bool,
+    "unified_memory": {"integrated", "numa"},
+    "page_cache_mib": int,
     "ecc_corrected": int,
     "ecc_uncorrected": int,
     "init": _INIT,
-    "kernel": {"ok", "no_image", "ecc", "illegal_address", "wrong_result", "hang"},
+    "kernel": {"ok", "no_image", "ecc", "contained", "illegal_address", "launch_failure", "wrong_result", "hang"},
     "kernel_times": int,
     "xids": [int],
     "remapped_rows": {"uncorrectable": int, "pending": bool, "failed": bool},
@@ -35,6 +38,7 @@ _MACHINE = {
     "driver_version": re.compile(r"[\d.]{1,31}"),
     "cuda_driver_version": int,
     "torch_build": {"cuda", "cpu"},
+    "torch_errors": {"2.12", "2.13"},
     "init": _INIT,
 }
 MAX_GPUS = 32

@@ -11,6 +11,7 @@
 
 enum { OK, INVALID_VALUE, NOT_INITIALIZED = 3, STUB_LIBRARY = 34, NO_DEVICE = 100, INVALID_DEVICE,
        NOT_SUPPORTED = 801, DRIVER_MISMATCH = 803 };
+enum { INTEGRATED_ATTRIBUTE = 18 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static int visible[MAX_GPUS], visible_count; /* CUDA ordinal -> NVML index, fixed by cuInit */
@@ -120,6 +121,11 @@ int cuDeviceGet(int *out, int d) { DEVICE; (void)g; *out = d; return OK; }
 int cuDeviceGetName(char *out, int n, int d) { DEVICE; snprintf(out, n, "%s", g->name); return OK; }
 int cuDeviceGetPCIBusId(char *out, int n, int d) { DEVICE; snprintf(out, n, "%s", g->bus_id + 4); return OK; }
 int cuDeviceTotalMem_v2(size_t *out, int d) { DEVICE; *out = g->total; return OK; }
+int cuDeviceGetAttribute(int *out, int attribute, int d) {
+    DEVICE;
+    *out = g->is_integrated;
+    return attribute == INTEGRATED_ATTRIBUTE ? OK : NOT_SUPPORTED;
+}
 int cuDeviceGetUuid_v2(unsigned char out[16], int d) {
     DEVICE;
     const char *p = g->uuid + 4;
@@ -139,7 +145,14 @@ int cuGetErrorString(int code, const char **out) {
         {214, "uncorrectable ECC error encountered"}, {700, "an illegal memory access was encountered"},
         {710, "device-side assert triggered"}, {719, "unspecified launch failure"},
         {802, "system not yet initialized"}, {803, "system has unsupported display driver / cuda driver combination"},
-        {804, "forward compatibility was attempted on non supported HW"}, {999, "unknown error"}};
+        {804, "forward compatibility was attempted on non supported HW"},
+        {226, "Invalid access of peer GPU memory over nvlink or a hardware error"},
+        {805, "MPS client failed to connect to the MPS control daemon or the MPS server"},
+        {806, "the remote procedural call between the MPS server and the MPS client failed"},
+        {807, "MPS server is not ready to accept new MPS client requests"},
+        {808, "the hardware resources required to create MPS client have been exhausted"},
+        {809, "the hardware resources required to support device connections have been exhausted"},
+        {810, "the MPS client has been terminated by the server"}, {999, "unknown error"}};
     *out = NULL;
     for (size_t i = 0; i < sizeof texts / sizeof *texts; i++)
         if (texts[i].code == code) *out = texts[i].text;

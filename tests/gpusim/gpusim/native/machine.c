@@ -90,6 +90,8 @@ static void load_gpu(Machine *m, int index, const char *json) {
     sscanf(word, "%u.%u", &g->major, &g->minor);
     text(json, "compute_mode", "default", word, sizeof word);
     g->compute_mode = !strcmp(word, "exclusive_process") ? 3 : !strcmp(word, "prohibited") ? 2 : 0;
+    text(json, "unified_memory", "", word, sizeof word);
+    g->is_integrated = !strcmp(word, "integrated"), g->is_numa_node = !strcmp(word, "numa");
     g->bus = 0x1b + index;
     snprintf(g->bus_id, sizeof g->bus_id, "00000000:%02X:00.0", g->bus);
     g->total = number(json, "memory_mib", 15360) * MIB;
@@ -208,6 +210,8 @@ void gpusim_usage(const Machine *m, int index, Usage *u) {
     }
     if (dir) closedir(dir);
     if (u->used > m->gpu[index].total) u->used = m->gpu[index].total;
+    u->page_cache = number(m->gpu[index].json, "page_cache_mib", 0) * MIB;
+    if (u->page_cache > m->gpu[index].total - u->used) u->page_cache = m->gpu[index].total - u->used;
 }
 
 /* Count one more init attempt, atomically across processes. Index -1 is the whole machine. */
@@ -241,9 +245,10 @@ const char *gpusim_describe(int index) {
     Gpu *g = &m.gpu[index];
     gpusim_usage(&m, index, &u);
     int n = sprintf(out, "{\"name\": \"%s\", \"uuid\": \"%s\", \"bus\": %u, \"major\": %u, \"minor\": %u, "
-                    "\"compute_mode\": %u, \"total\": %llu, \"free\": %llu, \"spinning\": %d, \"holders\": [",
+                    "\"compute_mode\": %u, \"total\": %llu, \"free\": %llu, \"spinning\": %d, "
+                    "\"page_cache\": %llu, \"is_integrated\": %u, \"holders\": [",
                     g->name, g->uuid, g->bus, g->major, g->minor, g->compute_mode, g->total, g->total - u.used,
-                    u.spinning);
+                    u.spinning, u.page_cache, g->is_integrated);
     for (int i = 0; i < u.count; i++)
         n += sprintf(out + n, "%s[%u, %llu]", i ? ", " : "", u.holder[i].pid, u.holder[i].bytes);
     strcpy(out + n, "]}");

@@ -9,7 +9,7 @@ typedef struct { int error, times, every; double hang_s; } InitFault;
 
 typedef struct {
     char name[96], uuid[96], bus_id[32];
-    unsigned bus, major, minor, utilization, compute_mode, mig, lost;
+    unsigned bus, major, minor, utilization, compute_mode, mig, lost, is_integrated, is_numa_node;
     unsigned long long total, reserved, ecc_corrected, ecc_uncorrected;
     InitFault init;
     const char *json;
@@ -25,7 +25,7 @@ typedef struct {
 typedef struct {
     int count, busy, spinning;
     double spun_s; /* in the last second */
-    unsigned long long used;
+    unsigned long long used, page_cache; /* the cache shows as used, and gives way to any allocation */
     struct { unsigned pid, mps; unsigned long long bytes; double busy_s; } holder[MAX_HOLDERS];
 } Usage;
 
