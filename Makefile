@@ -11,7 +11,7 @@ quickstart: .venv/has-examples
 	$(BIN)/python examples/quickstart.py
 
 demo: .venv/has-examples
-	$(BIN)/python tests/gpusim/bin/gpusim --gpus 4 -- $(BIN)/python examples/healing_sweep.py
+	XDG_STATE_HOME=$$(mktemp -d) $(BIN)/python tests/gpusim/bin/gpusim --gpus 4 -- $(BIN)/python examples/healing_sweep.py
 
 test: .venv/has-test
 	$(BIN)/python -m pytest

@@ -35,3 +35,12 @@ def doctor(bench, variant):
         bench.sim.machine(8)
     ids = ",".join(str(card.index) for card in real_cards()[: int(variant)])
     return {"wall time, s": python("-m", "raygpu", "doctor", "--device-ids", ids)}
+
+
+@case(variants=("1", "8"), cards=8, rounds=3)
+def deep_doctor(bench, variant):
+    """Healthy cards that `raygpu doctor --deep` tests"""
+    if bench.sim:
+        bench.sim.machine(8)
+    ids = ",".join(str(card.index) for card in real_cards()[: int(variant)])
+    return {"wall time, s": python("-m", "raygpu", "doctor", "--deep", "--device-ids", ids)}

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import random
+import statistics
 import sys
 import threading
 import time
@@ -11,7 +12,7 @@ import warnings
 
 import psutil
 
-from benchmarks.bench import OURS, PLAIN, case
+from benchmarks.bench import OURS, PLAIN, case, seconds
 from benchmarks.faults import interrupted_after
 from benchmarks.runs import steps
 from tests.workloads import compute, epochs, first_time, note, notes, spoil
@@ -203,6 +204,34 @@ def watching(bench, variant):
         "the worker's growth from report 20,000 on, MB": worker_mb,
         "the driver's, MB": driver_mb,
     }
+
+
+@case(variants=(OURS,), rounds=3)
+def result_check(bench, variant):
+    """One trial that computes, and reports ten times a second, for 15 s"""
+    from ray import tune
+
+    import raygpu
+
+    def trial(config):
+        from raygpu._worker import work
+
+        check_result, costs = work.check_result, []
+        work.check_result = lambda **details: costs.append(seconds(check_result, **details))
+        start = time.monotonic()
+        for number in range(1, 151):
+            steps(1)
+            time.sleep(max(start + number / 10 - time.monotonic(), 0))
+            tune.report({})
+        return {
+            "the check at a report, median, ms": statistics.median(costs) * 1000,
+            "the first one, ms": costs[0] * 1000,
+            "all checks, % of the run": sum(costs) / (time.monotonic() - start) * 100,
+        }
+
+    bench.connect(1)
+    (result,) = raygpu.gpu_tuner(trial, run_config=tune.RunConfig(storage_path=str(bench.folder), verbose=0)).fit()
+    return {name: value for name, value in result.metrics.items() if ", " in name}
 
 
 @case(variants=(OURS,), rounds=1, cards=4)

@@ -65,6 +65,8 @@ FAULTS: dict[str, Kind] = {
     "wall-time": Kind(Scope.AFTERWARDS, "Packing distorts what goes by wall time"),
     "stalled": Kind(Scope.AFTERWARDS, "No progress is being made"),
     "device-warning": Kind(Scope.AFTERWARDS, "NVML shows a bad sign"),
+    "slow-gpu": Kind(Scope.AFTERWARDS, "A GPU is slower than others of its model"),
+    "broken-link": Kind(Scope.AFTERWARDS, "NCCL cannot connect the GPUs"),
     "out-of-memory": Kind(Scope.AFTERWARDS, "CUDA ran out of memory"),
     "wrong-device": Kind(Scope.AFTERWARDS, "The code used a card that is not the worker's"),
     "kernel-error": Kind(Scope.AFTERWARDS, "A kernel of the code failed"),

@@ -59,7 +59,7 @@ class Group:
 class Cluster:
     """It plays all of a cluster's parts itself, and hands out the lowest free cards, as Ray does."""
 
-    is_steering, is_on, driver = False, False, ("node", 1)
+    is_steering, is_on, driver, suspects = False, False, ("node", 1), ()
 
     def __init__(self, allowed, clock):
         self.placer = self.gpus = self.faults = self.admission = self.idle = self.nodes = self
@@ -135,6 +135,9 @@ class Cluster:
         supposed = copy.copy(self)
         supposed.readmit(cards, nodes)
         return supposed.fits_without(request, (), ())
+
+    def taken_last(self, request):
+        return self.suspects
 
     def claim_all(self, request):
         pass

@@ -3,10 +3,12 @@
 import contextlib
 import ctypes
 import os
+import pickle
 import signal
 import threading
 import time
 import warnings
+from pathlib import Path
 
 import pytest
 import ray.train.torch
@@ -162,21 +164,70 @@ def test_a_restart_works_under_a_scheduler(sim, cluster, scheduler):
 
 def lying(config):
     if config["case"] == "saves":
-        for _ in epochs(tune, 1):
-            pass
+        for epoch in epochs(tune, 3):
+            if epoch == 1 and first_time(f"{config['here']}/saves"):
+                spoil(kernel="wrong_result")
+            tune.report({"score": compute()[0].item()})
+        return None
     if first_time(f"{config['here']}/{config['case']}"):
         spoil(kernel="wrong_result")
-    tune.report({"score": compute()[0].item(), "stop": config["case"] == "is stopped"})
+    with contextlib.suppress(raygpu.RayGpuError if config["case"] == "catches" else ()):
+        tune.report({"score": compute()[0].item(), "stop": True})
+    return {"score": 99}
 
 
-def test_a_card_that_begins_to_compute_wrongly_leaves_no_result_that_looks_good(sim, cluster):
-    with warned() as findings:
-        results, histories = sweep(
-            lying, ["returns", "saves", "is stopped"], {"max_restarts": 1}, {"stop": {"stop": True}}
-        )
-    assert list(histories.values()) == [["failed device-fault", "finished"], *[["failed device-fault"]] * 2]
-    assert (results["returns"].metrics["score"], results["saves"].error.code) == (2, "device-fault")
-    assert [(each.code, each.phase) for each in findings] == [("device-fault", "end")] * 2  # the third is an error
+class LyingClass(Counting):
+    def step(self):
+        if (self.config["case"], self.count) == ("step", 1) and first_time(f"{self.config['here']}/step"):
+            spoil(kernel="wrong_result")
+        self.count += 1
+        return {"score": compute()[0].item(), "count": self.count}
+
+    def save_checkpoint(self, folder):
+        if (self.config["case"], self.count) == ("save", 2) and first_time(f"{self.config['here']}/save"):
+            spoil(kernel="wrong_result")
+        return {"count": self.count * int(compute()[0].item()) // 2}
+
+
+@pytest.mark.parametrize(
+    ("trainable", "cases", "run"),
+    [
+        (lying, ["saves", "is stopped", "catches"], {"stop": {"stop": True}}),
+        (
+            LyingClass,
+            ["step", "save"],
+            {"stop": {"count": 3}, "checkpoint_config": tune.CheckpointConfig(checkpoint_frequency=1)},
+        ),
+    ],
+    ids=["function", "class"],
+)
+def test_tune_sees_and_stores_nothing_from_a_card_that_computes_wrongly(sim, cluster, trainable, cases, run):
+    class Scores(tune.Callback):
+        def on_trial_result(self, result, **_):
+            note("scores", "checkpoint" if "epoch" in result else result["score"])
+
+    os.environ["TUNE_DISABLE_STRICT_METRIC_CHECKING"] = "1"
+    run = {**run, "stop": lambda _, result, limits=run["stop"]: any(result.get(k) == v for k, v in limits.items())}
+    with warned():
+        results, histories = sweep(trainable, cases, {"max_restarts": 1}, {**run, "callbacks": [Scores()]})
+    assert [(each[0], len(each)) for each in histories.values()] == [("failed device-fault", 2)] * len(cases)
+    assert ({each.error for each in results.values()}, set(notes("scores")) - {"checkpoint"}) == ({None}, {"2.0"})
+    saved = [pickle.loads(path.read_bytes())["count"] for path in Path("runs").glob("*/*/checkpoint*/*.pkl")]
+    assert sorted(saved) == ([1, 1, 2, 2, 3, 3] if trainable is LyingClass else [])
+
+
+def test_one_rank_on_a_card_that_computes_wrongly_withholds_the_checkpoint_of_all(sim, cluster):
+    def loop():
+        for epoch in epochs(train, 3):
+            is_second = train.get_context().get_world_rank() == 1
+            if is_second and epoch == 1:
+                spoil(kernel="wrong_result")
+            compute()
+
+    options = {"resources": {"num_workers": 2, "max_restarts": 0}, "run_config": train.RunConfig("run", os.getcwd())}
+    with pytest.raises(raygpu.GpuCheckError, match=r"(?s)device-fault.*worker 2 of 2.*computes wrongly"):
+        raygpu.GpuTrainer(loop, **options).fit()
+    assert [path.read_text() for path in Path("run").glob("checkpoint*/epoch")] == ["0"]
 
 
 def test_lightnings_own_launcher_is_named_at_once(sim, cluster):
@@ -318,9 +369,9 @@ def ppo(runners=0):
     return config.training(train_batch_size_per_learner=64, minibatch_size=32, num_epochs=1)
 
 
-def spoil_card_of(algorithm, sim, role):
+def spoil_card_of(algorithm, sim, role, kernel="ecc"):
     sim.change(
-        [each for each in algorithm.gpu_report.attempts if role in each.worker][-1].cards[0].device, kernel="ecc"
+        [each for each in algorithm.gpu_report.attempts if role in each.worker][-1].cards[0].device, kernel=kernel
     )
 
 
@@ -332,7 +383,10 @@ def test_a_remote_learner_goes_on_from_the_runners_weights_and_then_from_a_check
         assert algorithm.train()["training_iteration"] == 2
         algorithm.save_to_path(os.path.abspath("saved"))
         algorithm.train()
-        spoil_card_of(algorithm, sim, "learner")
+        spoil_card_of(algorithm, sim, "learner", "wrong_result")
+        with pytest.raises(raygpu.GpuCheckError, match="computes wrongly"):
+            algorithm.save_to_path(os.path.abspath("spoiled"))
+        assert not os.path.exists("spoiled")
         assert algorithm.train()["training_iteration"] == 3
         algorithm.stop()
     assert history(algorithm.gpu_report) == ["failed device-fault", "failed device-fault", "finished"]
@@ -357,6 +411,21 @@ def test_an_env_runner_is_restarted_and_a_local_learner_says_how_to_resume(sim, 
     assert ("ECC" in str(caught.value.__cause__), algorithm.gpu_report.runs[0].status) == (True, "failed")
     assert history(algorithm.gpu_report, "env runner") == ["failed device-fault", "finished"]
     assert history(algorithm.gpu_report, "local learner") == ["failed device-fault"]
+
+
+@pytest.mark.parametrize("learners", [0, 1], ids=["local", "remote"])
+def test_an_iteration_on_a_card_that_computes_wrongly_is_withheld(sim, cluster, learners):
+    def after_iteration(result, **_):
+        note(log, result["training_iteration"])
+
+    log = os.path.abspath("log")
+    algorithm = raygpu.GpuAlgorithm(ppo().learners(num_learners=learners).callbacks(on_train_result=after_iteration))
+    algorithm.train()
+    spoil_card_of(algorithm, sim, "learner", "wrong_result")
+    with warned(), pytest.raises(raygpu.GpuCheckError, match="computes wrongly"):
+        algorithm.train()
+    algorithm.stop()
+    assert notes("log") == ["1"]
 
 
 def test_a_gpu_fault_in_a_trainer_fails_only_the_trial_that_runs_it(sim, cluster):

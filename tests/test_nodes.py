@@ -105,6 +105,18 @@ def test_ids_resolve_on_each_node_and_a_bad_node_is_avoided(sim, grow, python, s
     assert "differ in their driver" in answer["notes"][0]
 
 
+def test_the_deep_doctor_compares_nodes_and_finds_the_interface_on_which_they_reach_each_other(sim, grow, python):
+    grow(2, "first")
+    grow([{"speed": 0.5}], "second")
+    sim.machine([{"speed": 0.5}], "second", nccl_interface="lo")
+    arguments = ["--deep", "--json", "--check-timeout-s", "10", "--address", grow.cluster.address]
+    answer = json.loads(python("-m", "raygpu", "doctor", *arguments, status=1).stdout)
+    assert [each["code"] for each in answer["findings"]] == ["broken-link", "slow-gpu"]
+    assert list(answer["links"]["works_with"]) == ["NCCL_SOCKET_IFNAME"]
+    assert [node["links"]["error"] for node in answer["nodes"] if node["links"]] == [None]
+    nothing_is_reserved()
+
+
 def test_a_head_with_no_gpu_waits_for_the_autoscaler_and_nodes_may_join_and_leave(sim, grow, said, monkeypatch):
     monkeypatch.setenv("RAY_NODE_TYPE_NAME", "head-group")  # as an autoscaler starts its nodes
     grow(0)

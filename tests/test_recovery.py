@@ -134,7 +134,7 @@ def test_restarts_are_counted_for_each_unit_and_then_left_to_ray():
         (trial := Started(world, unit=unit)).raises()
         verdicts.append(trial.next_step())
     assert [each.restart for each in verdicts] == [True, True, True, False]
-    assert (verdicts[3].error.code, verdicts[3].rejects_finished_work) == ("device-fault", False)
+    assert verdicts[3].error.code == "device-fault"
     assert [each.restarts for each in world.record.report.attempts] == [0, 1, 0, 2]
 
 
@@ -161,7 +161,7 @@ def test_code_is_run_again_only_with_consent_and_then_the_failure_is_rays(saves,
             trial.tell("a", AskedForCheckpoint)
         trial.raises()
         steps.append(trial.next_step())
-    assert (len(steps) - 1, reason in steps[-1].error.note, steps[-1].rejects_finished_work) == (restarts, True, False)
+    assert (len(steps) - 1, reason in steps[-1].error.note) == (restarts, True)
     assert len(warned(world)) == restarts, "a fault that becomes an error draws no warning beside it"
 
 
@@ -187,19 +187,17 @@ def test_a_fault_that_nobody_asks_about_still_draws_its_warning():
 
 
 @pytest.mark.parametrize("fresh_process_agrees", [True, False])
-@pytest.mark.parametrize("saves", [True, False])
-def test_a_wrong_result_at_the_end_is_run_again_but_not_from_its_own_checkpoints(saves, fresh_process_agrees):
+@pytest.mark.parametrize(
+    ("phase", "failure"),
+    [("end", {"computed_wrongly": True}), ("run", {"computed_wrongly": True}), ("run", {"has_withheld_result": True})],
+)
+def test_after_a_failed_kernel_the_work_goes_on_from_its_latest_checkpoint(phase, failure, fresh_process_agrees):
     world = World()
     world.cluster.verdicts = {1: "device-fault"} if fresh_process_agrees else {}
     trial = Started(world)
-    trial.launch.work.has_saved, trial.launch.work.can_resume = saves, True
-    trial.raises(phase="end", computed_wrongly=True)
-    next_step = trial.next_step()
-    assert (next_step.restart, bool(next_step.error), record(world)) == (
-        not saves,
-        saves,
-        [("failed", "device-fault end")],
-    )
+    trial.launch.work.has_saved = True
+    trial.raises(phase=phase, **failure)
+    assert (trial.next_step().restart, record(world)) == (True, [("failed", f"device-fault {phase}")])
 
 
 def test_the_run_waits_for_the_card_of_a_trial_that_was_stopped():

@@ -70,3 +70,41 @@ def test_the_size_of_a_context(hardware, answers):
     hardware.facts["a context"] = "{} MiB; the simulator's has {}".format(*(each // MIB for each in sizes))
     assert 0 < sizes[0] < 2 * CONTEXT_ALLOWANCE  # the room that raygpu wants free before it tries a card
     assert real["reserved"] == twin["reserved"]
+
+
+RESULT_CHECK = """
+import json, statistics, time, torch
+from raygpu._core.events import Check, Device
+from raygpu._core.plan import Plan
+from raygpu._devices.nvml import Card
+from raygpu._worker.checking import results
+
+check = results.ResultCheck(Plan(1), Check("", "", "", "", 0, "done", 0, devices=(Device("0", 0, Card()),)))
+kept, times, failures = torch.ones(8, device="cuda") * 2, [], []
+before = torch.cuda.memory_stats()
+for _ in range(200):
+    start = time.perf_counter()
+    failures.append(check.before_result())
+    times.append(time.perf_counter() - start)
+is_clean = torch.cuda.memory_stats() == before and not any(failures)
+print(json.dumps([statistics.median(times), times[0], is_clean, results._has_been_right[0]]))
+"""
+
+
+def test_the_check_before_a_result_uses_the_resident_kernel_and_leaves_no_trace(hardware):
+    """Its time goes in the summary. The target is 1 ms, which is 1% of a run that reports ten times a second."""
+    env = {**hardware.env, "CUDA_VISIBLE_DEVICES": hardware.card["uuid"]}
+    median_s, first_s, is_clean, is_resident = json.loads(hardware.python("-c", RESULT_CHECK, env=env).stdout)
+    hardware.facts["the check before a result"] = f"{median_s * 1000:.3f} ms; the first, {first_s * 1000:.0f} ms"
+    assert (is_clean, is_resident) == (True, True)
+
+
+def test_the_deep_doctor_finds_no_fault(hardware):
+    answer = json.loads(hardware.python("-m", "raygpu", "doctor", "--deep", "--json", check=False).stdout)
+    (node,) = answer["nodes"]
+    speeds = [card["speed"] for card in node["cards"] if card["speed"]]
+    hardware.facts["float16 TFLOPS"] = (
+        ", ".join(f"{each['teraflops']['float16']:.0f}" for each in speeds) or "no free GPU"
+    )
+    hardware.facts["all-reduce, GB/s"] = node["links"] and round(node["links"]["gigabytes_a_second"] or 0, 1)
+    assert [(each["code"], each["found"]) for each in answer["findings"]] == []

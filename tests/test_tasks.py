@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import pytest
 import ray
+import ray.data
 import torch
 from ray.experimental.internal_kv import _internal_kv_list
 from ray.util.placement_group import placement_group
@@ -200,20 +201,55 @@ def test_actors_avoid_a_crowded_gpu_take_only_their_own_and_run_their_exit_handl
     nothing_is_reserved()
 
 
-def test_a_long_call_that_follows_a_short_one_in_its_process_is_still_tried_at_its_end(sim, cluster):
-    def work(seconds):
-        total()
-        if seconds:
-            time.sleep(seconds)
+def test_no_task_returns_or_yields_a_value_from_a_gpu_that_computes_wrongly(sim, cluster):
+    def work(name):
+        note(name)
+        if name != short and first_time(f"{name}.once"):
             spoil(kernel="wrong_result")
-        return os.getpid()
+        return total()
 
-    raygpu.init(device_ids=[3], guard_tasks=True)
-    task = gpu_task(work, max_calls=0, max_retries=0)
-    ray.get([task.remote(0) for _ in range(3)])
-    short, long = task.remote(0), task.remote(2)
-    with pytest.raises(RayGpuError, match="device-fault"):
-        ray.get([short, long])
+    def items(name):
+        yield total()
+        yield work(name)
+
+    short, retried, generator, repeated = map(os.path.abspath, ["short", "retried", "generator", "repeated"])
+    raygpu.init(guard_tasks=True)
+    assert ray.get(gpu_task(work, retry_exceptions=True).remote(retried)) == 10
+    stream = gpu_task(items).remote(generator)
+    assert ray.get(next(stream)) == 10
+    with pytest.raises(RayGpuError, match="computes wrongly"):
+        ray.get(next(stream))
+    in_one_process = gpu_task(work, max_calls=0)
+    assert [ray.get(in_one_process.remote(short)) for _ in range(3)] == [10] * 3
+    with pytest.raises(RayGpuError, match="computes wrongly"):
+        ray.get(in_one_process.remote(repeated))
+    assert [len(notes(each)) for each in (retried, generator, repeated)] == [2, 1, 1]
+
+
+def test_a_data_actor_is_ended_at_the_batch_at_which_its_gpu_goes_bad(sim, cluster):
+    class Totals:
+        def __call__(self, batch):
+            first = int(batch["id"][0])
+            if first in (2, 5) and first_time(f"{log}.{first}"):
+                spoil(kernel="wrong_result" if first == 2 else "ecc")
+            note(log, result := total())
+            return {"total": [result]}
+
+    log, pool = os.path.abspath("log"), ray.data.ActorPoolStrategy(size=1)
+    raygpu.init(guard_tasks=True)
+    rows = ray.data.range(8, override_num_blocks=2).map_batches(Totals, batch_size=1, num_gpus=1, compute=pool)
+    assert [each["total"] for each in rows.take_all()] == [10] * 8
+    assert (len(notes(log)) - notes(log).count("10"), len(sim.cards("compute", op="arange"))) == (1, 3)
+
+
+def test_a_gpu_that_dies_under_an_actor_is_named_though_the_script_ends_at_once(sim, cluster):
+    raygpu.init(guard_tasks=True)
+    actor = ray.remote(num_gpus=1)(Model).remote()
+    sim.change(int(ray.get(actor.ask.remote())[1][0]), kernel="ecc")
+    with pytest.warns(RayGpuWarning, match=r"device-fault.*actor Model"):
+        with pytest.raises(torch.AcceleratorError, match="ECC"):
+            ray.get(actor.ask.remote())
+        ray.shutdown()
 
 
 @pytest.mark.parametrize("has_hook", [True, False])

@@ -244,6 +244,7 @@ def test_a_process_that_only_has_a_workers_pid_is_left_alone(sim):
         ({"init": {"hang_s": 1.5}}, False, []),
         ({"lost": True}, False, [("device-fault", True)]),
         ({"needs_reset": True}, False, [("device-fault", True)]),
+        ({"kernel": "wrong_product"}, False, [("device-fault", True)]),
         ({"kernel": "launch_failure"}, False, [("cuda-error", True)]),
         ({"kernel": "hang"}, False, [("check-timeout", True)]),
         ({"kernel": "hang", "foreign": [{"mib": 500}]}, False, [("device-busy", False)]),
@@ -258,7 +259,9 @@ def test_a_fresh_process_tries_the_card_and_a_start_that_fails_by_chance_is_repe
     monkeypatch.setattr(from_outside.numbering, "this_node", lambda timeout_s: Machine.here(None))
     worker = checked(2)
     sim.change(1, **card)
-    faults = from_outside.try_cards([worker], CheckSettings(timeout_s=4, kernel_timeout_s=1), spare).faults
+    faults = from_outside.try_cards(
+        [worker], CheckSettings(timeout_s=4, kernel_timeout_s=1, with_products=True), spare
+    ).faults
     assert [(each.finding.code, each.is_proof) for each in faults if each.ray_ids == ("1",)] == codes
     assert len(faults) == len(codes)
 

@@ -5,6 +5,7 @@ import ctypes
 import fcntl
 import json
 import os
+import shutil
 import socket
 import struct
 import sys
@@ -36,6 +37,7 @@ def seal(home):
     (home / "resolv.conf").write_text("nameserver 127.0.0.1\n")
     os.environ.update(HOME=str(home), RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     os.environ.update(RAY_TMPDIR=str(home), HF_HUB_OFFLINE="1")
+    os.environ["XDG_STATE_HOME"] = str(home / "user-state")  # where raygpu remembers the faults of GPUs
     os.environ.pop("RAY_ADDRESS", None)
     libc, user, group = ctypes.CDLL(None), os.geteuid(), os.getegid()
     if libc.unshare(_NEW_NETWORK | _NEW_MOUNTS):
@@ -121,11 +123,12 @@ class Simulator:
         self.machine(name=name, **description)
 
     def reset(self):
-        """Four healthy cards, an empty ledger, and no fault counted."""
+        """Four healthy cards, an empty ledger, and no fault counted or remembered."""
         self.machine()
         self._ledger.write_text("")
         for path in [*self._state.glob("*.attempts"), *self._state.glob("*.seen*")]:
             path.unlink()
+        shutil.rmtree(self.folder / "user-state", ignore_errors=True)
         (self.folder / "ray" / "ray_current_cluster").unlink(missing_ok=True)  # or `ray.init()` would join the last one
 
     def events(self, event, **wanted):

@@ -227,7 +227,7 @@ class Signs(OfAttempt):
 
 @dataclass(frozen=True)
 class Failed(OfAttempt):
-    """The user's code raised a GPU error or used a GPU that it had not reserved, or the kernel at its end failed."""
+    """The user's code raised a GPU error or used a GPU that it had not reserved, or a kernel of raygpu's failed."""
 
     phase: Phase
     text: str
@@ -238,6 +238,7 @@ class Failed(OfAttempt):
     """The error is one that no program can cause, such as an ECC error."""
     computed_wrongly: bool = False
     shortfall: Shortfall | None = None
+    has_withheld_result: bool = False
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,8 @@ class CheckSettings:
     kernel_timeout_s: float | None = None
     """A shorter limit for the kernel alone. Starting CUDA can be slow on a card that works."""
     library: Library = "torch"
+    with_products: bool = False
+    """Also multiply a few matrices. That is for child processes, where cuBLAS's workspace costs the work nothing."""
     page_cache: int = 0
     """What CUDA counts as used, though it is free for the taking. See `Card.page_cache`."""
 

@@ -62,6 +62,9 @@ class Gpus(Protocol):
 
     def off_limits(self, request: Request) -> OffLimits: ...
 
+    def taken_last(self, request: Request) -> Collection[CardKey]:
+        """The usable GPUs that have failed lately, if the request could do without them."""
+
     def keep_off(self, cards: Mapping[CardKey, str]) -> None:
         """Place nothing on these cards, for these reasons, until the next call. They still count as the run's."""
 

@@ -330,7 +330,7 @@ class Session:
         try:
             if self._inbox.launches:
                 self.read()
-            while self.recovery.doubts_a_result:
+            while self.recovery.has_fault_to_name:
                 self.clock.sleep(_POLL_S)
                 self.read()
             for launch in self._inbox.launches.values():

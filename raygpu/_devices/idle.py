@@ -6,6 +6,7 @@ import contextlib
 import os
 from collections.abc import Collection, Sequence
 
+from raygpu._devices import history
 from raygpu._devices.nvml import Card, Holder, refreshed
 from raygpu._devices.sizes import GIB, rough_size
 from raygpu.errors import listed
@@ -55,10 +56,14 @@ class Claims:
     def take(
         self, cards: Sequence[Card], most: int | None = None, own_pids: Collection[int] = ()
     ) -> tuple[list[Card], list[str]]:
-        """Claim up to `most` idle cards. Returns them as they are now, and why each other one was passed over."""
+        """Claim up to `most` idle cards, and last those that have failed lately.
+
+        Returns them as they are now, and why each other one was passed over.
+        """
         taken: list[Card] = []
         reasons = []
-        for card in (refreshed(each, _NVML_S) for each in cards):
+        in_order = sorted(cards, key=lambda each: history.is_suspect(history.recent(each.uuid)))
+        for card in (refreshed(each, _NVML_S) for each in in_order):
             if most is not None and len(taken) >= most:
                 break
             reason = why_busy(card, own_pids)
@@ -67,7 +72,7 @@ class Claims:
                 reasons.append(f"GPU {card.id}: {reason}")
             else:
                 taken.append(card)
-        return taken, reasons
+        return sorted(taken, key=lambda each: [card.id for card in cards].index(each.id)), reasons
 
     def release(self) -> None:
         while self._files:

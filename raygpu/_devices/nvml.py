@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from raygpu._devices.background import in_background
-from raygpu._devices.sizes import rough_size
+from raygpu._devices.sizes import rough_size, rough_time
 from raygpu.errors import Finding, fault, printable
 
 try:
@@ -53,9 +53,13 @@ class Holder:
     used: int | None = None
     command: str | None = None
     parents: tuple[int, ...] = ()
+    user: str | None = None
+    age_s: float | None = None
+    """Only `with_owner` fills these two in."""
 
     def __str__(self) -> str:
-        details = ", ".join(filter(None, [self.command, rough_size(self.used) if self.used else None]))
+        size, age = self.used and rough_size(self.used), self.age_s is not None and f"for {rough_time(self.age_s)}"
+        details = ", ".join(each for each in (self.command, self.user, size, age) if each)
         return f"pid {self.pid} ({details})" if details else f"pid {self.pid}"
 
 
@@ -337,6 +341,15 @@ def _holder(pid: int, memory: int | None) -> Holder:
         process = psutil.Process(pid)
         holder = replace(holder, command=printable(process.name()))
         holder = replace(holder, parents=ancestors(process))
+    return holder
+
+
+def with_owner(holder: Holder) -> Holder:
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(holder.pid)
+        return replace(holder, user=printable(process.username()), age_s=max(time.time() - process.create_time(), 0))
     return holder
 
 

@@ -16,6 +16,7 @@ _DECIMAL = {"TB": 10**12, "GB": 10**9, "MB": 10**6, "KB": 10**3}
 _EXACT = {**_BINARY, **_DECIMAL, "B": 1}
 _UNITS = {name.lower(): size for name, size in _EXACT.items()} | {n[:2].lower(): s for n, s in _BINARY.items()}
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20}) ?([a-z]*)")
+_TIME_UNITS = (86_400, "days"), (3600, "h"), (60, "min")
 
 
 def parse_size(value: object) -> int:
@@ -49,3 +50,9 @@ def exact_size(size: int) -> str:
 def rough_size(size: int) -> str:
     """A size for people to read."""
     return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / MIB:.0f} MiB"
+
+
+def rough_time(seconds: float) -> str:
+    """For example "40 s", "3 min", "5 h" or "2 days"."""
+    unit, name = next(((unit, name) for unit, name in _TIME_UNITS if seconds >= 2 * unit), (1, "s"))
+    return f"{seconds / unit:.0f} {name}"

@@ -13,23 +13,22 @@ import ray
 from raygpu._core.limits import Pin, allows
 from raygpu._devices.machine import Machine
 from raygpu._devices.nvml import Card, Inventory
+from raygpu._driver.node_links import across_nodes
 from raygpu._placement import allow_list, holding
 from raygpu._placement.inventory import NodeCards, survey
 from raygpu._ray import hooks, private
 from raygpu._ray.shipping import call_on
-from raygpu._worker.checking import doctor
-from raygpu._worker.checking.doctor import NodeHealth, Progress
+from raygpu._worker.checking import deep, doctor
+from raygpu._worker.checking.doctor import Health, NodeHealth, Progress
 from raygpu._worker.checking.probe import Build
 from raygpu._worker.diagnosing import diagnosis
 from raygpu.errors import Finding, RayGpuError, listed
 
 _START_S = 120.0  # for a worker to start and import torch
+_DEEP_TIMEOUTS = 40  # the search for a broken link may wait out this many hangs
 
 
-def of_cluster(
-    pin: Pin | None, timeout_s: float, progress: Progress
-) -> tuple[list[NodeHealth], list[Finding], list[str]]:
-    """Each node's health, and the findings and notes that concern the whole."""
+def of_cluster(pin: Pin | None, timeout_s: float, progress: Progress, *, is_deep: bool) -> Health:
     hooks.require(private.HOOKS)
     nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
     names = allow_list.names_of(nodes.values())
@@ -51,30 +50,42 @@ def of_cluster(
         free = {node_id: [ray_id for each, ray_id in holds.room if each == node_id] for node_id in wanted}
         futures = {
             node_id: call_on(
-                node_id, _on_node, each.machine, {i: wanted[node_id][i] for i in free[node_id]}, timeout_s, bool(pin)
+                node_id,
+                _on_node,
+                each.machine,
+                {i: wanted[node_id][i] for i in free[node_id]},
+                timeout_s,
+                bool(pin),
+                is_deep,
             )
             for node_id, each in surveys.items()
         }
         results = {}
         for done, node_id in enumerate(nodes):
-            progress(done, len(nodes))
-            results[node_id] = _result(futures.get(node_id), nodes[node_id]["NodeManagerHostname"], timeout_s)
+            progress(done, len(nodes), "Checking nodes")
+            patience_s = _START_S + (_DEEP_TIMEOUTS if is_deep else 3) * timeout_s
+            results[node_id] = _result(futures.get(node_id), nodes[node_id]["NodeManagerHostname"], patience_s)
+        links = across_nodes(results, nodes, timeout_s, progress) if is_deep else None
     for node_id, each in surveys.items():
         _complete(
             results[node_id], each, wanted[node_id].keys() - free[node_id], wanted[node_id].keys(), any(counts.values())
         )
-    return list(results.values()), findings, _differences({i: results[i] for i in surveys if counts[i]})
+    findings += [links.finding] if links and links.finding else []
+    return Health(list(results.values()), findings, _differences({i: results[i] for i in surveys if counts[i]}), links)
 
 
-def _on_node(machine: Machine, cards: Mapping[str, Card], timeout_s: float, named: bool) -> NodeHealth:
+def _on_node(machine: Machine, cards: Mapping[str, Card], timeout_s: float, named: bool, is_deep: bool) -> NodeHealth:
     by_uuid = {card.uuid if card.uuid and not card.mig else ray_id: card for ray_id, card in cards.items()}
-    return doctor.of_cards(machine, by_uuid, timeout_s, named=named)
+    health = doctor.of_cards(machine, by_uuid, timeout_s, named=named)
+    if is_deep:
+        deep.examine(health, timeout_s, lambda *_: None)
+    return health
 
 
-def _result(future: Any, host: str, timeout_s: float) -> NodeHealth:
+def _result(future: Any, host: str, patience_s: float) -> NodeHealth:
     with contextlib.suppress(ray.exceptions.RayError):
         if future is not None:
-            result: NodeHealth = ray.get(future, timeout=_START_S + 3 * timeout_s)
+            result: NodeHealth = ray.get(future, timeout=patience_s)
             return result
     finding = Finding(
         "check-timeout", "no worker on the node answered.", "look at the node's raylet log and `dmesg`.", host

@@ -1,4 +1,4 @@
-"""Where a session's events end up: the log, warnings, metrics, the report, and its file."""
+"""Where a session's events end up: the log, warnings, metrics, the GPUs' history, the report, and its file."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ import raygpu
 from raygpu._core.events import Said, SessionEvent, Warned
 from raygpu._core.recording.record import Record
 from raygpu._driver.metrics import Metrics
+from raygpu._driver.remembering import Remembering
 from raygpu._driver.report_file import ReportFile, as_json
 from raygpu._log import say
 from raygpu.errors import RayGpuError, RayGpuWarning
@@ -34,7 +35,7 @@ class Reporter:
         self.report = self._record.report
         self._file: ReportFile | None = None
         self._save_failed = False
-        self._metrics = Metrics()
+        self._metrics, self._remembering = Metrics(), Remembering()
         self._has_news, self._pause_s = False, 0.0
         self._recording, self._writing, self._closed = threading.RLock(), threading.RLock(), threading.Event()
         self.keeps_raised_warnings = False
@@ -46,6 +47,7 @@ class Reporter:
             self._record.add(event)
             self._has_news = True
         self._metrics.add(event)
+        self._remembering.add(event)
         if isinstance(event, Said):
             say(event.text)
         elif isinstance(event, Warned):
@@ -120,6 +122,7 @@ class Reporter:
             self._record.close(time.time(), error, interrupted=interrupted)
         self._metrics.close(error.findings if isinstance(error, RayGpuError) else ())
         self._save()
+        self._remembering.close()
         if not isinstance(error, RayGpuError) or any(each.started for each in self.report.attempts):
             for line in self.report.summary():
                 say(line)

@@ -69,6 +69,8 @@ class Run:
         self.in_ray.callback(self._mailbox.close)
         gpus = UsableGpus(self.spec, DriverMask.here(driver.flags.inherited), driver.task_pids, self._inherited)
         self.in_ray.callback(gpus.close)
+        if self in driver.open_runs and self.spec.gpus_per_worker != 0:  # plain tasks are placed by Ray alone
+            gpus.heed_history()
         self.cluster = Cluster(self.spec, gpus, self.reporter.emit, driver.flags.on_claim)
         self.in_ray.callback(self.cluster.nodes.watch.close)
         self.session = Session(self.spec, self.cluster, self._mailbox, self.reporter.emit)

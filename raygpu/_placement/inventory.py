@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 
+from raygpu._devices import history
 from raygpu._devices.machine import Machine
 from raygpu._devices.nvml import Card
 from raygpu._log import say
@@ -18,7 +19,7 @@ from raygpu._ray.shipping import call_on
 from raygpu._worker.checking import numbering
 from raygpu.errors import listed
 
-_NOTICE_S = 30
+_NOTICE_S, _HISTORY_S = 30, 3
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,28 @@ class NodeCards:
     """With the mask that the node's Ray was started with."""
     cards: Mapping[str, Card]
     """The cards that Ray hands out there, by Ray's id."""
+    suspects: Mapping[str, history.PastFault] = field(default_factory=dict)
+    """By Ray's id, the latest fault of each card that a run had better take last."""
 
 
 def look(gpu_count: int) -> NodeCards:
     entries, machine = private.raylet_entries(), numbering.this_node()
     ray_ids = [str(number) for number in range(gpu_count)] if entries is None else entries[:gpu_count]
     cards = numbering.cards_of(machine, ray_ids, numbering.uuids_of_ray_ids(machine), ask_cuda=False)
-    return NodeCards(machine, dict(zip(ray_ids, cards, strict=True)))
+    by_id = dict(zip(ray_ids, cards, strict=True))
+    faults = {ray_id: history.recent(card.uuid) for ray_id, card in by_id.items()}
+    return NodeCards(machine, by_id, {ray_id: each[-1] for ray_id, each in faults.items() if history.is_suspect(each)})
+
+
+def has_suspects(node_ids: Collection[str]) -> bool:
+    """Whether the history of any of these nodes has a GPU to take last. A node that is slow to answer has none."""
+    here = ray.get_runtime_context().get_node_id()
+    if here in node_ids and history.has_suspects():
+        return True
+    futures = [call_on(each, history.has_suspects) for each in node_ids if each != here]
+    if futures:
+        ray.wait(futures, num_returns=len(futures), timeout=_HISTORY_S)
+    return any(map(_result, futures))
 
 
 def survey(gpu_counts: Mapping[str, int], timeout_s: float) -> dict[str, NodeCards | None]:
@@ -58,10 +74,9 @@ def wait_for(futures: Mapping[str, Any], timeout_s: float) -> None:
             say(f"waiting for {waited:.0f} s for a worker on {hosts} to list its cards.")
 
 
-def _result(future: Any) -> NodeCards | None:
+def _result(future: Any) -> Any:
     try:
-        result: NodeCards = ray.get(future, timeout=0)
+        return ray.get(future, timeout=0)
     except (ray.exceptions.GetTimeoutError, ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError):
         ray.cancel(future, force=True)
         return None
-    return result

@@ -206,7 +206,9 @@ class Placer:
         """A group in Ray's own queue would draw its warnings, if strangers have every card for now."""
         if not request.gpus or request.card:
             return bool(request.gpus)
-        return bool(self._gpus.off_limits(request, for_now=True).cards or self._gpus.kept_off)
+        return bool(
+            self._gpus.off_limits(request, for_now=True).cards or self._gpus.kept_off or self._gpus.taken_last(request)
+        )
 
     def _off_limits(self, request: Request) -> OffLimits | None:
         """None for a request that names its card. Whoever asks for one sees to it that the card may be used."""
@@ -317,7 +319,12 @@ class Placer:
 
     def _start_steering(self, requests: Sequence[Request]) -> None:
         orders = [
-            Order(each, self._wanted[each] - len(self._ready[each]), self._off_limits(each) or _ANYWHERE)
+            Order(
+                each,
+                self._wanted[each] - len(self._ready[each]),
+                self._off_limits(each) or _ANYWHERE,
+                frozenset() if each.card else self._gpus.taken_last(each),
+            )
             for each in requests
         ]
         here, prefix = ray.get_runtime_context().get_node_id(), f"raygpu-{uuid.uuid4().hex[:12]}-"

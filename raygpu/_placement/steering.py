@@ -26,6 +26,14 @@ class Order:
     request: Request
     count: int
     off_limits: OffLimits
+    taken_last: frozenset[CardKey] = frozenset()
+    """These are used only if no group can be made without them."""
+
+    def without_last(self) -> Order:
+        cards = dict(self.off_limits.cards)
+        for node_id, ray_id in self.taken_last:
+            cards[node_id] = cards.get(node_id, frozenset()) | {ray_id}
+        return replace(self, off_limits=OffLimits(self.off_limits.nodes, cards), taken_last=frozenset())
 
     def allows(self, card: CardKey) -> bool:
         return card == self.request.card if self.request.card else self.off_limits.allows(card)
@@ -56,6 +64,11 @@ def make_group(request: Request, avoided: Collection[str], nodes: Sequence[Node]
 
 def steer(orders: Sequence[Order], nodes: Sequence[Node], rests: Held, prefix: str = "") -> Steered:
     """There is one order, or several that each name their card. `rests` come from the last call, and are used up."""
+    if orders[0].taken_last:
+        result = steer([orders[0].without_last()], nodes, rests, prefix)
+        if any(result.groups.values()):
+            return result
+        return steer([replace(orders[0], taken_last=frozenset())], nodes, result.rests, f"{prefix}last-")
     result, whole = Steered(), {*rests, *(each.request.card for each in orders if each.request.holds_whole_gpu)}
     share = min(min(bundle["GPU"], 1) for each in orders for bundle in each.request.bundles if bundle.get("GPU"))
     with Holds(prefix, rests) as holds:

@@ -21,7 +21,7 @@ from raygpu._devices.nvml import Card
 from raygpu._log import say
 from raygpu._placement import allow_list
 from raygpu._placement.allow_list import DriverMask
-from raygpu._placement.inventory import NodeCards, survey
+from raygpu._placement.inventory import NodeCards, has_suspects, survey
 from raygpu._ray import job, private
 from raygpu._ray.job import Selection
 from raygpu.errors import Finding, listed
@@ -60,7 +60,7 @@ class UsableGpus:
         inherited: Selection | None = None,
     ) -> None:
         """`inherited` stands in for a job that has no selection of its own."""
-        self._spec = spec
+        self._spec, self._heeds_history = spec, False
         self.own_pids = {} if own_pids is None else own_pids
         """By node id, the latest processes of the job's guarded tasks."""
         self._nodes: dict[str, Node] = {}
@@ -99,6 +99,24 @@ class UsableGpus:
             self._unverified = [allow_list.limit_by_node_id(each, here, machine) for each in self._unverified]
         self._chosen = self._masks + self._unverified
         self.verify_limits()
+
+    def heed_history(self) -> None:
+        """From now on, GPUs that have failed lately are taken last."""
+        self._heeds_history = True
+        if sum(map(self.count, self.gpu_nodes)) > 1 and not self.surveying and has_suspects(self.gpu_nodes):
+            self.start_surveying()
+        for node_id, ray_id in sorted(self.taken_last(capacity.one_card())):
+            seen = self.surveys[node_id]
+            name = f"GPU {seen.cards[ray_id].id} on {seen.machine.host}"
+            say(f"{name} had a {seen.suspects[ray_id]}, so it is taken last.")
+
+    def taken_last(self, request: Request) -> frozenset[CardKey]:
+        """The usable GPUs that have failed lately, if the request could do without them."""
+        suspects = {(node_id, ray_id) for node_id, each in self.surveys.items() for ray_id in each.suspects}
+        if not (suspects and self._heeds_history and request.gpus):
+            return frozenset()
+        usable = frozenset(filter(self.off_limits(request).allows, suspects))
+        return frozenset() if capacity.misfit(request, self.nodes(request, usable)) else usable
 
     def _heed(self, mask: DriverMask, here: str) -> None:
         """`CUDA_VISIBLE_DEVICES=2,3 python script.py` means those cards, also when Ray was running already."""

@@ -61,6 +61,8 @@ TASK_HOOKS = (
     "ray._raylet:CoreWorker.get_current_task_attempt_number",
     "ray._raylet:CoreWorker.kill_actor",
 )
+DATA_OUTPUT = "ray.data._internal.output_buffer:BlockOutputBuffer"
+"""Its `add_batch` takes each batch that a stage makes. raygpu can do without it."""
 TASK_FIELDS = ("_function", "_max_calls", "_uuid", "_default_options", "_is_cross_language")
 ACTOR_FIELDS = ("__ray_metadata__", "__ray_actor_class__", "_default_options")
 """An actor's handle also has `_actor_id` and `__ray_ready__`."""

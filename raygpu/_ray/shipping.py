@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import platformdirs
 import ray
 import wrapt
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -38,7 +39,7 @@ def is_the_same(found):
         return False
 
 if (loaded := sys.modules.get("raygpu")) is None:
-    found, *needed = map(importlib.util.find_spec, ("raygpu", "pynvml", "wrapt"))
+    found, *needed = map(importlib.util.find_spec, ("raygpu", "pynvml", "wrapt", "platformdirs"))
     if not (all(needed) and is_the_same(found)):
         with tempfile.TemporaryFile() as file:
             file.write(archive)
@@ -70,8 +71,9 @@ def _zipped() -> bytes:
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for path in sorted(package.rglob("*.py")):
             archive.writestr(path.relative_to(package.parent).as_posix(), path.read_bytes())
-        for path in Path(wrapt.__file__).parent.glob("*.py"):  # the worker's own goes first, as others may use it
-            archive.writestr(f"last/wrapt/{path.name}", path.read_bytes())
+        for needed in wrapt, platformdirs:  # the worker's own go first, as others may use them
+            for path in Path(needed.__file__ or "").parent.glob("*.py"):
+                archive.writestr(f"last/{needed.__name__}/{path.name}", path.read_bytes())
         if not nvml.old_binding():
             archive.writestr("pynvml.py", Path(sys.modules["pynvml"].__file__ or "").read_bytes())
     return buffer.getvalue()

@@ -1,7 +1,8 @@
 """What a worker does around a guarded task, or an actor's constructor.
 
 By default it starts no CUDA itself. It verifies Ray's assignment, sees that CUDA starts if the user's code starts it,
-and runs a kernel at the end. If something is wrong, it ends its process while Ray has a retry left, and else raises.
+and runs a kernel before each result. If the GPU is bad before the user's code has used it, the process ends while Ray
+has a retry left. A result that is withheld raises, except in Ray Data, whose own retries need the process to end.
 """
 
 from __future__ import annotations
@@ -14,9 +15,9 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import ray
 
@@ -27,13 +28,14 @@ from raygpu._core.tasks.messages import Began, InDoubt, Instructions, Process, R
 from raygpu._devices.libraries import GPU_LIBRARIES
 from raygpu._devices.nvml import REPORT_CARD
 from raygpu._ray import job, private, store
-from raygpu._tasks import reuse, to_driver
+from raygpu._tasks import outputs, reuse, to_driver
 from raygpu._tasks.checked import drop_own_frames
 from raygpu._tasks.context import context
 from raygpu._worker import allocator, work
 from raygpu._worker import check as worker
 from raygpu._worker.checking import driver_api, probe
 from raygpu._worker.checking.cuda_check import CudaCheck
+from raygpu._worker.checking.results import ResultCheck
 from raygpu._worker.context import context as worker_context
 from raygpu._worker.diagnosing import diagnosis, wheels
 from raygpu._worker.watching.monitor import Monitor
@@ -53,17 +55,17 @@ class _Checked:
 class Guard:
     """A context manager. It is a class, since a generator would add frames to the user's traceback."""
 
-    def __init__(self, label: str, retries: int, uses_torch: bool, is_actor: bool) -> None:
+    def __init__(self, label: str, retries: int, uses_torch: bool, is_actor: bool, is_data: bool) -> None:
         """`retries` are the user's max_retries or max_restarts."""
         self._label, self._retries, self._uses_torch, self._is_actor = label, retries, uses_torch, is_actor
         self._pid, self._start = os.getpid(), time.time()
         self._repeats: _Checked | None = None
         self._check: Check | None = None
         self._error: RayGpuError | None = None
-        self._may_end_process = True
+        self._is_data, self._may_end_process = is_data, True
         self._if_long: threading.Timer | None = None
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Guard:
         latest, context.short_call = context.short_call, None
         if latest and (latest.label, latest.ray_ids) == (self._label, ray.get_gpu_ids()) and self._start < latest.until:
             self._repeats, self._check, self._allocations = latest, latest.check, _allocations(latest.check)
@@ -77,6 +79,10 @@ class Guard:
         if self._if_long:
             self._if_long.start()
         context.on_failed_cuda_start = self._cuda_failed if self._check else None
+        if self._is_data:
+            context.data_guard = self
+            outputs.check_each_batch()
+        return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._if_long:
@@ -88,7 +94,7 @@ class Guard:
         if self._is_actor and not error:
             self._watch_actor()
         else:
-            context.on_failed_cuda_start = None
+            context.on_failed_cuda_start = context.data_guard = None
             self._finish(error)
         if self._error and error is None:  # the user's code has caught it, and gone on without the GPU
             raise self._error
@@ -202,8 +208,43 @@ class Guard:
 
     # After the user's code.
 
+    def each_of(self, items: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        """The same generator, with a check before each item leaves."""
+        sent = None
+        with contextlib.closing(items):
+            while True:
+                try:
+                    item = items.send(sent)
+                except StopIteration as end:
+                    return end.value
+                except Exception as error:
+                    if self._is_actor and outputs.tell_error(error):
+                        self._settle(())
+                    raise
+                self.check_result()
+                sent = yield item
+
+    def check_result(self) -> None:
+        if self._error:
+            raise self._error
+        if faults := self._faults_of_result():
+            self._may_end_process = self._is_data
+            self._settle(faults)
+
+    def _faults_of_result(self) -> list[Fault]:
+        if (check := self._check) is None or (passed := worker_context.passed) is None:
+            return []
+        if passed.monitor:
+            results = passed.monitor.results
+            with contextlib.suppress(RayGpuError):
+                passed.monitor.check_result()
+        else:  # a short call
+            (results := ResultCheck(passed.plan, check)).before_result()
+        return [fault_at(results.fault, check.node, check.devices)] if results.fault else []
+
     def _watch_actor(self) -> None:
-        self._may_end_process = False  # that would lose the actor's state
+        self._may_end_process = self._is_data  # any other actor would lose its state
+        outputs.hear_errors_of_methods()
         if (passed := worker_context.passed) and passed.monitor and self._check:
             passed.monitor.watch_actor()
             is_cpu_torch = "torch" in sys.modules and not probe.build().has_gpu_support
@@ -215,20 +256,28 @@ class Guard:
         if (check := self._check) is None or (passed := worker_context.passed) is None:
             return
         events: list[WorkerEvent] = []
+        faults = [] if error else self._faults_of_result()
+        self._may_end_process = self._is_data
         if self._repeats and (mailbox := to_driver.mailbox()):
             again = replace(check, key=uuid.uuid4().hex, start=self._start, check_s=0)
             has_used = _allocations(check) > self._allocations
-            mailbox.post_without_waiting(FROM_WORKERS, Repeated(again, self._label, time.time(), has_used, bool(error)))
-        outcome: Outcome = "failed" if isinstance(error, Exception) else "stopped" if error else "finished"
-        work.finish(outcome, conclusive=not (error or self._if_long), tell=events.append)
+            mailbox.post_without_waiting(
+                FROM_WORKERS, Repeated(again, self._label, time.time(), has_used, bool(error or faults))
+            )
+        outcome: Outcome = "failed" if faults or isinstance(error, Exception) else "stopped" if error else "finished"
+        tries_card = bool(error) or passed.plan.mode == "subprocess"
+        work.finish(
+            outcome, conclusive=not (error or faults or self._if_long), tries_card=tries_card, tell=events.append
+        )
         for event in events:
             worker.post(passed.plan, event)
         worker_context.passed = replace(passed, monitor=None, task_id=ray.get_runtime_context().get_task_id())
         if wrong := [each for each in events if isinstance(each, Failed) and each.computed_wrongly and not error]:
             finding = Finding("device-fault", f"{COMPUTES_WRONGLY}: {wrong[0].text}.", REPORT_CARD, phase="end")
-            self._settle([fault_at(finding, check.node, check.devices)])
-        elif passed.monitor and passed.monitor.suspects_card:
-            self._may_end_process = False  # the error is the user's to see
+            faults.append(fault_at(finding, check.node, check.devices))
+        if faults or (self._is_data and passed.monitor and passed.monitor.suspects_card):
+            self._settle(faults)
+        elif passed.monitor and passed.monitor.suspects_card:  # the error is the user's to see
             self._ask(())
         elif not error:
             until = self._repeats.until if self._repeats else self._start + _CHECK_EVERY_S

@@ -30,9 +30,14 @@ def drop_own_frames(error: BaseException) -> None:
         error.__traceback__ = frames.tb_next
 
 
-def _guard_for(label: str, retries: int, functions: Iterable[Any], *, is_actor: bool) -> Callable[[], Any]:
-    uses_torch = _uses_torch(functions)
-    return lambda: import_module("raygpu._tasks.arrival").Guard(label, retries, uses_torch, is_actor)
+def is_of_ray_data(code: Any) -> bool:
+    return str(getattr(code, "__module__", "")).startswith("ray.data.")
+
+
+def _guard_for(label: str, retries: int, code: Any, functions: Iterable[Any]) -> Callable[[], Any]:
+    """`code` is the function or the class."""
+    uses_torch, is_actor, is_data = _uses_torch(functions), inspect.isclass(code), is_of_ray_data(code)
+    return lambda: import_module("raygpu._tasks.arrival").Guard(label, retries, uses_torch, is_actor, is_data)
 
 
 def of_task(remote: Any, label: str, retries: int) -> Any:
@@ -40,15 +45,15 @@ def of_task(remote: Any, label: str, retries: int) -> Any:
     if (label, retries) not in forms:
         hooks.require_attributes(remote, private.TASK_FIELDS)
         function = remote._function
-        guard = _guard_for(label, retries, [function], is_actor=False)
+        guard = _guard_for(label, retries, function, [function])
 
         def task(*args: Any, **kwargs: Any) -> Any:
             with guard():
                 return function(*args, **kwargs)
 
         def generator(*args: Any, **kwargs: Any) -> Any:
-            with guard():
-                return (yield from function(*args, **kwargs))
+            with guard() as guarded:
+                return (yield from guarded.each_of(function(*args, **kwargs)))
 
         wrapper = functools.wraps(function)(generator if inspect.isgeneratorfunction(function) else task)
         form = ray.remote(**{**remote._default_options, "max_calls": remote._max_calls or 0})(wrapper)
@@ -63,7 +68,7 @@ def of_actor(remote: Any, label: str, restarts: int) -> Any:
     if (label, restarts) not in forms:
         base = vars(key.modified_class).get("__ray_actor_class__", key.modified_class)
         methods = [each for owner in base.__mro__[:-1] for each in vars(owner).values()]
-        guard, made = _guard_for(label, restarts, methods, is_actor=True), list[None]()
+        guard, made = _guard_for(label, restarts, base, methods), list[None]()
 
         def guard_once() -> Any:
             made.append(None)
@@ -79,6 +84,13 @@ def of_actor(remote: Any, label: str, restarts: int) -> Any:
 
         class Checked(base):  # type: ignore[misc,valid-type]
             __module__ = base.__module__
+
+        def submit(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            blocks = base.submit(self, *args, **kwargs)
+            return (yield from import_module("raygpu._tasks.outputs").of_data_actor(blocks))
+
+        if is_of_ray_data(base) and inspect.isgeneratorfunction(inspect.unwrap(getattr(base, "submit", print))):
+            Checked.submit = functools.wraps(base.submit)(submit)
 
         def __init__(self: Any) -> None:
             """Stands for the constructor of a class that has none."""

@@ -40,6 +40,8 @@ class TaskContext:
     """torch's error. It is final for the process."""
     on_failed_cuda_start: Callable[[str], None] | None = None
     """Set while a guarded task runs, and for the life of a guarded actor."""
+    data_guard: Any = None
+    """The `Guard` of the task or actor of Ray Data's that this process is running."""
 
 
 context = TaskContext()

@@ -28,7 +28,7 @@ _KEEPER_POLL_S = 1.0
 
 def task(submit: Submit, remote: Any, options: dict[str, Any]) -> Any:
     name = remote._function.__name__ if not remote._is_cross_language else "in another language"
-    if not remote._is_cross_language and remote._function.__module__.startswith("ray.data."):
+    if not remote._is_cross_language and checked.is_of_ray_data(remote._function):
         name = options.get("name") or name  # the function is Ray's, and this names the stage
     if _is_unguardable(f"task {name}", remote._is_cross_language, options):
         return submit(remote, **options)
@@ -47,7 +47,7 @@ def actor(submit: Submit, remote: Any, options: dict[str, Any]) -> Any:
     metadata = remote.__ray_metadata__
     if _is_unguardable(f"actor {metadata.class_name}", metadata.is_cross_language, options):
         return submit(remote, **options)
-    call = _call("actor", metadata.class_name, options, metadata.modified_class.__module__.startswith("ray.data."))
+    call = _call("actor", metadata.class_name, options, checked.is_of_ray_data(metadata.modified_class))
     form = checked.of_actor(remote, call.label, options.get("max_restarts") or 0)
     with submitted.of_this_process().batch_for(call) as batch:
         own_group = batch.permit.group if call.is_detached else None

@@ -16,6 +16,12 @@ def call(**options: bool) -> Call:
     return Call(context.passed.monitor if context.passed else None, **options)
 
 
+def check_result(*, is_checkpoint: bool = False) -> None:
+    """Call this before a result leaves the worker. It raises `device-fault` if the result must be withheld."""
+    if context.passed and context.passed.monitor:
+        context.passed.monitor.check_result(is_checkpoint=is_checkpoint)
+
+
 def asked_for_checkpoint() -> None:
     if context.passed and context.passed.monitor:
         context.passed.monitor.asked_for_checkpoint()

@@ -18,7 +18,7 @@ from raygpu.rllib import _private
 from raygpu.rllib._remote import Learners, Runners, posing_as
 from raygpu.rllib._restart import restart_learners
 from raygpu.rllib._roles import Roles
-from raygpu.rllib._verify import collect_usage, runner_groups, verify
+from raygpu.rllib._verify import check_learners, collect_usage, runner_groups, verify
 
 Construct = Callable[[Any], None]
 """Runs the user's constructor with a config."""
@@ -116,7 +116,7 @@ def guarded(base: Any, builder: Builder) -> Any:
     start, pose, policy_config = shipped(builder), shipped(posing_as), shipped(_policy_config)
     look, looking, collect = shipped(verify), shipped(_verified_after), shipped(collect_usage)
 
-    new_learners, mend = shipped(_restart_learners), shipped(_mend_runners)
+    new_learners, mend, before_saving = shipped(_restart_learners), shipped(_mend_runners), shipped(check_learners)
 
     class Guarded(base):  # type: ignore[misc]
         _raygpu_base = base
@@ -145,6 +145,11 @@ def guarded(base: Any, builder: Builder) -> Any:
                     mend(self)
                     return self.train()
                 roles.trained()
+            return result
+
+        def step(self) -> Any:
+            result = super().step()
+            self._raygpu_roles.check_result()
             return result
 
         def log_result(self, result: Any) -> None:
@@ -177,7 +182,12 @@ def guarded(base: Any, builder: Builder) -> Any:
         def __getstate__(self) -> Any:
             return {**super().__getstate__(), "algorithm_class": base}
 
+        def save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+            self._raygpu_roles.check_result()
+            return super().save_checkpoint(*args, **kwargs)
+
         def save_to_path(self, *args: Any, **kwargs: Any) -> Any:
+            before_saving(self)
             with pose(self, base):
                 path = base.save_to_path(self, *args, **kwargs)
             self._raygpu_roles.checkpoint = str(path), kwargs.get("filesystem")

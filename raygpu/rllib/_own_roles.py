@@ -18,6 +18,7 @@ from raygpu._driver.context import driver
 from raygpu._driver.listener import Listener
 from raygpu._driver.run import Run
 from raygpu._driver.settings import conflict
+from raygpu._worker import work
 from raygpu._worker.context import Passed, context
 from raygpu._worker.current_device import calling
 from raygpu._worker.watching.monitor import Call
@@ -82,7 +83,7 @@ class OwnRoles(Roles):
             return self._session.relaunch(launch) if self._decide.must_restart(launch) else None
 
     def recover(self, error: Exception | None, restart_learners: Callable[[], str]) -> bool:
-        if isinstance(error, RayGpuError):
+        if isinstance(error, RayGpuError) and not isinstance(error, ray.exceptions.RayError):
             return False
         with self._lock:
             action = self._decide.next_action(_failure(error), has_checkpoint=self.checkpoint is not None)
@@ -128,6 +129,10 @@ class OwnRoles(Roles):
             finally:
                 self._lock.release()
 
+    def check_result(self) -> None:
+        if self._local:
+            (self._local.monitor or work).check_result()
+
     def trained(self) -> None:
         with self._lock:
             self._session.read()
@@ -150,6 +155,7 @@ class OwnRoles(Roles):
             fault = self._explain(error) if isinstance(error, Exception) and self._run.is_live else None
             # A copy, since the traceback would keep a dropped algorithm alive, and with it its cards.
             is_plain = isinstance(error, RayGpuError | KeyboardInterrupt | SystemExit)
+            is_plain &= not isinstance(error, ray.exceptions.RayError)
             self._run.last_error = copy.copy(fault or error) if fault or is_plain else RuntimeError()
             if fault:
                 raise fault from error

@@ -25,7 +25,8 @@ from raygpu.rllib import _private
 from raygpu.rllib._roles import Roles
 
 _POLL_S = 0.25
-_WATCHED = ("build", "update", "sample", "get_state", "set_state")
+_WITH_RESULTS = ("update", "sample", "get_state")
+_WATCHED = ("build", "set_state", *_WITH_RESULTS)
 _Executor: Any = hooks.find(_private.EXECUTOR.hook)
 
 
@@ -42,7 +43,7 @@ def posing_as(instance: Any, cls: type) -> Iterator[None]:
 def _checked(base: Any, plan: Plan, *, numbered: bool = False) -> Any:
     """A subclass that is checked whenever it is constructed, restarts included. It is pickled by value."""
     check, require_passed, pose = shipped(worker.check), shipped(worker.require_passed), shipped(posing_as)
-    parcel, call = shipped(plan), shipped(work.call)
+    parcel, call, check_result = shipped(plan), shipped(work.call), shipped(work.check_result)
 
     @shipped_before_its_base
     class Checked(base):  # type: ignore[misc]
@@ -57,15 +58,18 @@ def _checked(base: Any, plan: Plan, *, numbered: bool = False) -> Any:
             with pose(self, base):
                 return base.save_to_path(self, *args, **kwargs)
 
-    def watched(name: str) -> Any:
+    def watched(name: str, has_result: bool) -> Any:
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             with call():
-                return getattr(base, name)(self, *args, **kwargs)
+                result = getattr(base, name)(self, *args, **kwargs)
+            if has_result:
+                check_result()
+            return result
 
         return method
 
     for name in (each for each in _WATCHED if hasattr(base, each)):
-        setattr(Checked, name, watched(name))
+        setattr(Checked, name, watched(name, name in _WITH_RESULTS))
     return named_like(base, Checked)
 
 

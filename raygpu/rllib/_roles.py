@@ -81,6 +81,9 @@ class Roles:
     def read(self) -> None:
         """Take in what has been posted since the last look."""
 
+    def check_result(self) -> None:
+        """Raise `device-fault` if a GPU of the algorithm's own process has gone bad. A trial checks its own."""
+
     def trained(self) -> None:
         """An iteration has ended."""
 

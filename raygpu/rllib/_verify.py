@@ -33,6 +33,19 @@ def verify(algorithm: Any, devices: Sequence[Device]) -> None:
         raise error_for(findings)
 
 
+def check_learners(algorithm: Any) -> None:
+    """Raise `device-fault` before a save, which may write over a good checkpoint, and not halfway through it."""
+    algorithm._raygpu_roles.check_result()
+    learners = getattr(algorithm, "learner_group", None)
+    if learners is not None and learners.is_remote and algorithm.config.num_gpus_per_learner:
+        for result in learners.foreach_learner(_check_result):
+            _value(result)
+
+
+def _check_result(_: object) -> None:
+    work.check_result()
+
+
 def collect_usage(algorithm: Any) -> None:
     """Have every remote GPU role try its card once more, and post its peak memory. Some may be dead by now."""
     learners = getattr(algorithm, "learner_group", None)

@@ -185,8 +185,6 @@ class Guard(
                 session.raise_error()
                 if step.restart:
                     raise _Again
-                if step.error and step.rejects_finished_work:
-                    raise step.error
                 statuses[0].error = step.error or statuses[0].error
 
     def before_worker_group_shutdown(self, worker_group: Any) -> None:

@@ -251,7 +251,7 @@ class Controller(PlanningController):
         if next_step.restart:
             self._restart(trial)
         elif next_step.error:
-            self._give_up(trial, next_step.error, ray_may_retry=not next_step.rejects_finished_work)
+            self._give_up(trial, next_step.error)
         elif held.go_on:
             held.go_on()
 
@@ -265,14 +265,10 @@ class Controller(PlanningController):
         self._schedule_trial_stop(trial, exception=RuntimeError())  # with an exception, its actor is not reused
         self._set_trial_status(trial, Trial.PENDING)
 
-    def _give_up(self, trial: Trial, error: RayGpuError, *, ray_may_retry: bool) -> None:
+    def _give_up(self, trial: Trial, error: RayGpuError) -> None:
         """Fail the trial. `result.error` keeps an error's type only if it comes wrapped as a RayTaskError."""
         wrapped = RayTaskError("train", f"raygpu.{type(error).__name__}: {error}", error).as_instanceof_cause()
-        own, trial.max_failures = trial.max_failures, trial.max_failures if ray_may_retry else 0
-        try:
-            super()._trial_task_failure(trial, wrapped)
-        finally:
-            trial.max_failures = own
+        super()._trial_task_failure(trial, wrapped)
 
     def _replace(self, tracked: Any) -> None:
         if (trial := self._drop(tracked)).status == Trial.PENDING:

@@ -24,7 +24,7 @@ HOOKS = (
     "ray.tune.utils.resource_updater:_ResourceUpdater.get_num_gpus",
     CONTROLLER.hook,
     STORAGE,
-    "ray.train._internal.session:_TrainSession",
+    "ray.train._internal.session:_TrainSession.report",
     "ray.tune.trainable.function_trainable:FunctionTrainable._trainable_func",
     "ray.train.v2.api.config:ScalingConfig._resources_per_worker_not_none",
     "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer.fit",

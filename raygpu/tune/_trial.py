@@ -32,7 +32,7 @@ def checked(trainable: Any) -> Any:
     """
     check, check_failed, post = shipped(worker.check), shipped(worker.CheckFailed), shipped(worker.post)
     call, finish, end_trial = shipped(work.call), shipped(work.finish), shipped(work.end_trial)
-    watch_checkpoints, doubts_card = shipped(tune_trial.watch_checkpoints), shipped(work.doubts_card)
+    watch_session, doubts_card = shipped(tune_trial.watch_session), shipped(work.doubts_card)
     raygpu_error, give_up = shipped(RayGpuError), shipped(worker.give_up)
     base: Any = trainable
     if is_algorithm(trainable):
@@ -40,7 +40,7 @@ def checked(trainable: Any) -> Any:
 
         base = for_trial(trainable)
 
-    columns = shipped(work.columns)
+    columns, check_result = shipped(work.columns), shipped(work.check_result)
     verdicts, leftovers, fresh_process = shipped(worker.last_verdicts), shipped(Leftovers), FRESH_PROCESS
     events_key, last_keys = EVENTS, (DONE, RESULT_DUPLICATE)
     is_function, early = issubclass(trainable, FunctionTrainable), EARLY_REPORTS
@@ -62,7 +62,7 @@ def checked(trainable: Any) -> Any:
             if check(raygpu_plan, functools.partial(progress, self)):
                 return
             if is_function:
-                watch_checkpoints()
+                watch_session()
             for prepare in raygpu_prepare:
                 prepare()
             try:
@@ -83,6 +83,18 @@ def checked(trainable: Any) -> Any:
             def _trainable_func(self, config: Any) -> Any:
                 with call(can_stall=False):
                     return super()._trainable_func(config)
+
+        else:
+
+            def step(self) -> Any:
+                result = super().step()
+                check_result()
+                return result
+
+            def save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+                saved = super().save_checkpoint(*args, **kwargs)
+                check_result(is_checkpoint=True)  # Ray stores it only afterwards
+                return saved
 
         def train(self) -> Any:
             try:

@@ -13,6 +13,7 @@ from raygpu._core.mid_run.running import Worker
 from raygpu._core.mid_run.signs import SignLog
 from raygpu._core.plan import Launch
 from raygpu._core.ports import Retest
+from raygpu._core.starting.checks import COMPUTES_WRONGLY
 from raygpu._devices.health import Severity
 from raygpu._devices.nvml import REPORT_CARD
 from raygpu.errors import Finding, Phase, listed
@@ -21,7 +22,7 @@ _COULD_NOT_START = ("check-timeout", "cuda-error", "no-device")
 
 TIMEOUT_FIX = (
     "see that every rank reaches the same collectives, with the same number of batches. If one rank is only slow, "
-    "raise TorchConfig's timeout_s."
+    "raise TorchConfig's timeout_s. If it is the first collective, run `raygpu doctor --deep` to test the links."
 )
 
 
@@ -48,8 +49,7 @@ class Incident:
         return "end" if self.failures and all(each.phase == "end" for each in self.failures.values()) else "run"
 
     @property
-    def taints_results(self) -> bool:
-        """Whether the work came to its end on a card that computes wrongly."""
+    def has_computed_wrongly(self) -> bool:
         return any(each.computed_wrongly for each in self.failures.values())
 
     def bad_cards(self, faults: Sequence[tuple[str, Fault]]) -> dict[CardKey, Finding]:
@@ -87,7 +87,9 @@ class Incident:
                 for each in devices
             }
             if failed and failed.computed_wrongly:
-                found = f"at the end of the work it computed wrongly ({failed.text}), though not in a fresh process."
+                found = f"in the worker {COMPUTES_WRONGLY} ({failed.text}), though not in a fresh process."
+            elif failed and failed.has_withheld_result:
+                found = f'the kernel before a result failed with "{failed.text}", though not in a fresh process.'
             elif devices := tuple(filter(shown.get, devices)):
                 what = "its process died" if worker in self.dead else "the work failed"
                 what = f'the error was "{failed.text}"' if failed else what

@@ -24,6 +24,7 @@ from raygpu.spec import GpuSpec
 
 Blamed = dict[Worker, list[Finding]]
 
+_WHAT_MAY_BE_WRONG = "Only results that a passed check had followed were handed on. The code's own files may be wrong."
 _KERNEL_S = 8.0
 _AWAY_S = 30.0  # a session that has not looked for this long may have been suspended, and its workers with it
 
@@ -155,7 +156,9 @@ class Recovery:
         if incident.retest is None and self._spec.check != "off":
             limit_s = self._spec.check_timeout_s
             kernel_s = min(limit_s, _KERNEL_S + self.slowest_check_s)
-            settings = CheckSettings(timeout_s=limit_s, kernel_timeout_s=kernel_s, library=checks[0].library)
+            settings = CheckSettings(
+                timeout_s=limit_s, kernel_timeout_s=kernel_s, library=checks[0].library, with_products=True
+            )
             incident.retest = self._cluster.nodes.retest(
                 checks, settings, spare_full_cards=not incident.has_ended_workers
             )
@@ -205,7 +208,9 @@ class Recovery:
     def _on_bad_cards(self, incident: Incident, bad: Mapping[CardKey, Finding]) -> Blamed:
         """Other trials that share such a card cannot be trusted either."""
         for card, finding in bad.items():
-            self._avoid([card], [finding], may_pass_while_faulty=incident.taints_results or computes_wrongly([finding]))
+            self._avoid(
+                [card], [finding], may_pass_while_faulty=incident.has_computed_wrongly or computes_wrongly([finding])
+            )
         return {
             worker: [replace(bad[card], worker=worker.name) for card in sorted(cards)]
             for worker in (*incident.workers, *self._running.all())
@@ -229,9 +234,8 @@ class Recovery:
         for launch in dict.fromkeys(worker.launch for worker in blamed):
             own = [(worker, finding) for worker in blamed if worker.launch is launch for finding in blamed[worker]]
             new = tuple(finding for worker, finding in own if self._running.note(worker, finding))
-            is_wrong = incident.taints_results or computes_wrongly(new)
-            warning = Warned(new, "Its results and checkpoints may be wrong." if is_wrong else "") if new else None
-            cause = Cause([finding for _, finding in own], incident.taints_results and launch is incident.launch)
+            warning = Warned(new, _WHAT_MAY_BE_WRONG if computes_wrongly(new) else "") if new else None
+            cause = Cause([finding for _, finding in own])
             # Nobody asks for the cause of a launch that has been released, or of a plain task.
             if self._running.of(launch) and launch not in self._causes:
                 self._causes[launch] = cause if launch.is_call else replace(cause, warning=warning)
@@ -276,5 +280,6 @@ class Recovery:
             self._emit(cause.warning)
 
     @property
-    def doubts_a_result(self) -> bool:
-        return any(each.phase == "end" for each in self._incidents.values())
+    def has_fault_to_name(self) -> bool:
+        """Whether a retest is under way that nobody else will wait for, as the work has ended or is a plain call."""
+        return any(each.phase == "end" or (each.launch.is_call and each.failures) for each in self._incidents.values())

@@ -25,10 +25,6 @@ _NO_CHECKPOINT = (
     "raygpu did not restart it, because it has no checkpoint in Ray and could overwrite files of its own. Ray "
     "handles the failure. To have it restarted, save and load a checkpoint, or set max_restarts."
 )
-_TAINTED = (
-    "It was not restarted, as nobody knows since when the card has computed wrongly. "
-    "Do not trust this attempt's results or checkpoints; run it again."
-)
 
 
 @dataclass(frozen=True)
@@ -37,9 +33,6 @@ class NextStep:
 
     restart: bool = False
     error: RayGpuError | None = None
-    rejects_finished_work: bool = False
-    """The work came to its end, with checkpoints that may be wrong. Plain Ray would see no failure to retry, and a
-    retry would only load the last of those checkpoints and pass for a success."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +40,6 @@ class Cause:
     """Why work has to end, through no fault of its code."""
 
     findings: Sequence[Finding]
-    taints_results: bool = False
-    """The work came to its end on a card that computes wrongly."""
     is_from_packing: bool = False
     """raygpu's packing left the trial too little memory. Choosing "auto" is consent to run such a trial again."""
     warning: Warned | None = None
@@ -70,8 +61,6 @@ class Restarts:
         return self.limit - self.counts[unit]
 
     def decide(self, unit: Hashable, work: Work, cause: Cause, how_to_resume: str) -> NextStep:
-        if work.has_saved and cause.taints_results:
-            return NextStep(error=error_for(cause.findings, _TAINTED), rejects_finished_work=True)
         if not (work.can_resume or unit in self.resumable or cause.is_from_packing):
             if work.has_saved:
                 return NextStep(error=error_for(cause.findings, _NEVER_ASKS))

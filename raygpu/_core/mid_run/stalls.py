@@ -54,4 +54,5 @@ def finding(worker: Worker, stack: Stack, *, was_ended: bool) -> Finding:
     fix = "see where its stack waits. If such a pause is normal, raise stall_timeout_s."
     if not was_ended:
         fix = "see where its stack waits. Nothing was ended; stall_timeout_s ends and restarts a worker of Ray's."
+    fix += " `raygpu doctor --deep` finds slow GPUs, and broken links between them."
     return worker.about(Finding("stalled", found, fix, stack=stack))

@@ -31,6 +31,7 @@ class CardState:
     strangers: tuple[Holder, ...] = ()
     has_stranger: bool = False
     """It may be one that NVML does not list."""
+    has_failed_lately: bool = False
     measured_context: int | None = None
     utilizations: deque[float] = field(default_factory=lambda: deque(maxlen=2))
     """The latest readings of its utilisation, in percent for each trial that was at work."""

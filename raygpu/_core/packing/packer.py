@@ -129,8 +129,9 @@ class Packer:
 
     def _rank(self, card: CardKey) -> tuple[float, int, bool, float]:
         """The card with the fewest trials goes first. Of equals, one that was just left may still have its group."""
-        has_stranger = self._occupancy.cards[card].has_stranger
-        return self._passed_over.get(card, 0), len(self.on_card[card]), has_stranger, -self._vacated.get(card, 0)
+        state = self._occupancy.cards[card]
+        is_worse = state.has_stranger or state.has_failed_lately
+        return self._passed_over.get(card, 0), len(self.on_card[card]), is_worse, -self._vacated.get(card, 0)
 
     def _card_to_await(self, slot: Slot, offer: Offer) -> CardKey | None:
         """Of the cards that would hold it if the sweep's other trials were gone, the one with the fewest."""

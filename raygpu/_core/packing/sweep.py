@@ -268,6 +268,9 @@ class Sweep:
         if request not in self._offers:
             cards, nodes = self._cluster.gpus.offer(request), self._cluster.gpus.all_nodes()
             states = [self._occupancy.add_card(key, host, card) for key, (host, card) in cards.items()]
+            taken_last = self._cluster.gpus.taken_last(request)
+            for state in states:
+                state.has_failed_lately = state.key in taken_last
             self._offers[request] = Offer(states, {node.id: node for node in nodes})
         return self._offers[request]
 

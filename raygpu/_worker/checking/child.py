@@ -1,4 +1,4 @@
-"""The probe in child processes, one for each card, so that a hang or crash costs only the child.
+"""CUDA work in child processes, one for each card, so that a hang or crash costs only the child.
 
 A child is forked where that is safe, which saves it seconds of importing torch, and started afresh otherwise.
 """
@@ -6,6 +6,7 @@ A child is forked where that is safe, which saves it seconds of importing torch,
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import pickle
 import re
@@ -15,20 +16,22 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from raygpu._core.plan import CheckSettings
+from raygpu._core.plan import CheckSettings, Library
 from raygpu._devices import libcuda, uuid_mask
 from raygpu._devices.environment import set_variables
 from raygpu._devices.mask import HIP_MASK, MASK
-from raygpu._worker.checking import probe
+from raygpu._worker.checking import probe, products
 from raygpu._worker.checking.probe import Build, Failure
 
 _POLL_S = 0.01
 _IMPORT_ALLOWANCE_S = 600  # torch on a cold network file system
 _EXIT_ALLOWANCE_S = 5
+_PRODUCTS_S = 20
 _START = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import {__name__} as c; c.main()"
 _SPOILT_BY_FORK = re.compile("forked subprocess|failed lazily at initialization")
 
@@ -40,52 +43,78 @@ class Result:
     uuid: str | None = None
     is_final: bool = True
     """False for what the result is if the child's next CUDA call hangs."""
+    figures: Any = None
+
+
+Answer = Callable[[Result], None]
+
+
+@dataclass(frozen=True)
+class Job:
+    work: Callable[[Answer], None]
+    """It answers once torch is loaded, and at the end. The last answer counts."""
+    mask: str
+    allowed_s: float
+    """From its first answer on."""
+    library: Library = "torch"
+    variables: Mapping[str, str] = field(default_factory=dict)
 
 
 def probe_in_children(entries: Sequence[str], settings: CheckSettings) -> Iterator[tuple[int, Result]]:
     """Probe each mask entry side by side. Yields positions in `entries` and results, as they come."""
+    allowed_s = 3 * settings.timeout_s + settings.memory_wait_s + _PRODUCTS_S * settings.with_products
+    return in_children(
+        [Job(functools.partial(_probe, settings), each, allowed_s, settings.library) for each in entries]
+    )
+
+
+def in_children(jobs: Sequence[Job]) -> Generator[tuple[int, Result], None, None]:
+    """Yields positions in `jobs` and results, as they come. Closing it ends the children that are left."""
     fork = (
         sys.platform == "linux"
-        and ("torch" in sys.modules or settings.library == "driver")
+        and ("torch" in sys.modules or all(each.library == "driver" for each in jobs))
         and not probe.is_started()
         and not libcuda.initialised_uuids()
     )
     with contextlib.ExitStack() as stack:
-        children = {position: _Child(stack, entry, settings, fork=fork) for position, entry in enumerate(entries)}
+        children = {position: _Child(stack, job, fork=fork) for position, job in enumerate(jobs)}
         while children:
             time.sleep(_POLL_S)
             for position, child in list(children.items()):
                 if (result := child.result()) is None:
                     continue
                 if child.process is None and result.failure and _SPOILT_BY_FORK.search(result.failure.text):
-                    children[position] = _Child(stack, entries[position], settings, fork=False)
+                    children[position] = _Child(stack, jobs[position], fork=False)
                 else:
                     del children[position]
                     yield position, result
 
 
 class _Child:
-    """It answers into a file: when torch is loaded, before a kernel that has a limit of its own, and at the end."""
+    """Its answers and its output go into one file."""
 
-    def __init__(self, stack: contextlib.ExitStack, entry: str, settings: CheckSettings, *, fork: bool) -> None:
-        self._needs = settings
+    def __init__(self, stack: contextlib.ExitStack, job: Job, *, fork: bool) -> None:
+        self._job = job
         self._path = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)), "answers")
         self._output = stack.enter_context(self._path.open("wb"))
         self._deadline = time.monotonic() + _IMPORT_ALLOWANCE_S
         self._status: int | None = None
         self.process: subprocess.Popen[bytes] | None = None
-        mask = {HIP_MASK: entry} if HIP_MASK in os.environ else {MASK: uuid_mask.for_cuda(entry)}
+        for_cuda = ",".join(map(uuid_mask.for_cuda, job.mask.split(",")))
+        variables = {**job.variables, **({HIP_MASK: job.mask} if HIP_MASK in os.environ else {MASK: for_cuda})}
         if fork:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about Ray's threads, none of which the child needs
                 self._pid = os.fork()
             if not self._pid:
-                set_variables(mask)
-                _serve(settings, self._output.fileno())
+                set_variables(variables)
+                for stream in 1, 2:
+                    os.dup2(self._output.fileno(), stream)
+                _serve(job)
         else:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _START],
-                env={**os.environ, **mask},
+                env={**os.environ, **variables},
                 stdin=subprocess.PIPE,
                 stdout=self._output,
                 stderr=self._output,
@@ -93,7 +122,7 @@ class _Child:
             self._pid = self.process.pid
             assert self.process.stdin
             with contextlib.suppress(BrokenPipeError), self.process.stdin as pipe:
-                pipe.write(pickle.dumps(sys.path) + pickle.dumps(settings))
+                pipe.write(pickle.dumps(sys.path) + pickle.dumps(job))
         stack.callback(self._end)
 
     def result(self) -> Result | None:
@@ -102,8 +131,7 @@ class _Child:
         text = self._path.read_bytes()
         answers: list[Result] = [pickle.loads(bytes.fromhex(each.decode())) for each in text.split(b"\0")[1:-1:2]]
         if answers:
-            allowed_s = 3 * self._needs.timeout_s + self._needs.memory_wait_s + _EXIT_ALLOWANCE_S
-            self._deadline = min(self._deadline, time.monotonic() + allowed_s)
+            self._deadline = min(self._deadline, time.monotonic() + self._job.allowed_s + _EXIT_ALLOWANCE_S)
         if status is None and time.monotonic() < self._deadline:  # its context lasts until it has exited
             return None
         last = answers[-1] if answers else Result(Build(), Failure("hang"), is_final=False)
@@ -135,7 +163,7 @@ class _Child:
 
 
 @contextlib.contextmanager
-def _alarm(timeout_s: float) -> Iterator[None]:
+def alarm(timeout_s: float) -> Iterator[None]:
     """The signal's default action ends the child, with no need for the GIL that a hung call holds."""
     if not hasattr(signal, "setitimer"):  # on Windows the parent's deadline has to do
         yield
@@ -148,11 +176,8 @@ def _alarm(timeout_s: float) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-def _serve(settings: CheckSettings, descriptor: int) -> None:
+def _probe(settings: CheckSettings, answer: Answer) -> None:
     uuids: list[str | None] = [None]
-
-    def answer(result: Result) -> None:
-        os.write(descriptor, b"\0%s\0" % pickle.dumps(result).hex().encode())
 
     def accept(ordinal: int, uuid: str | None) -> bool:
         uuids[0] = uuid
@@ -160,19 +185,31 @@ def _serve(settings: CheckSettings, descriptor: int) -> None:
 
     def for_kernel() -> contextlib.AbstractContextManager[None]:
         answer(Result(build, Failure("kernel hang"), is_final=False))
-        return _alarm(settings.kernel_timeout_s or 0)
+        return alarm(settings.kernel_timeout_s or 0)
+
+    build = probe.build(settings.library)
+    answer(Result(build, Failure("hang"), is_final=False))
+    kernel_guard = for_kernel if settings.kernel_timeout_s else None
+    failures = probe.probe([0], settings, lambda: alarm(settings.timeout_s), accept, kernel_guard)
+    answer(Result(build, next(iter(failures), None), uuids[0]))
+    if settings.with_products and settings.library == "torch" and not failures:
+        # Only a wrong result counts here. cuBLAS may lack memory, or be slow to load, on a GPU that works.
+        with contextlib.suppress(Exception), alarm(_PRODUCTS_S):
+            if wrong := products.short_test():
+                answer(Result(build, Failure("product", wrong), uuids[0]))
+
+
+def _serve(job: Job) -> None:
+    def answer(result: Result) -> None:
+        os.write(1, b"\0%s\0" % pickle.dumps(result).hex().encode())
 
     status = 2
     try:
-        build = probe.build(settings.library)
-        answer(Result(build, Failure("hang"), is_final=False))
-        kernel_guard = for_kernel if settings.kernel_timeout_s else None
-        failures = probe.probe([0], settings, lambda: _alarm(settings.timeout_s), accept, kernel_guard)
-        answer(Result(build, next(iter(failures), None), uuids[0]))
+        job.work(answer)
         status = 0
     finally:
         os._exit(status)  # a fork must run none of its parent's clean-up, and tearing CUDA down can hang
 
 
 def main() -> None:
-    _serve(pickle.load(sys.stdin.buffer), sys.stdout.fileno())
+    _serve(pickle.load(sys.stdin.buffer))

@@ -6,21 +6,23 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from raygpu._core.events import Device, fault_at
+from raygpu._core.links import Links
 from raygpu._core.plan import CheckSettings
-from raygpu._devices import idle, libcuda, nvml
+from raygpu._devices import history, idle, libcuda, nvml
 from raygpu._devices.ids import Ids
 from raygpu._devices.machine import Machine
 from raygpu._devices.mask import MASK, is_clean, meaning
 from raygpu._devices.nvml import Card
 from raygpu._worker.checking import probe
 from raygpu._worker.checking.cuda_check import CudaCheck
+from raygpu._worker.checking.stress import Speed
 from raygpu._worker.diagnosing import diagnosis
 from raygpu.errors import Finding, RayGpuError, Scope, listed
 
 OK, BUSY, NOT_GRANTED, NOT_CHECKED = "ok", "busy", "not granted", "not checked"
 
-Progress = Callable[[int, int], None]
-"""Takes the number of cards done, and the number in all."""
+Progress = Callable[[int, int, str], None]
+"""Takes how many things are done, how many there are in all, and what is being done."""
 
 
 @dataclass
@@ -29,6 +31,11 @@ class Row:
     verdict: str
     """One of the words above, or a fault code."""
     cuda_number: int | None = None
+    entry: str = ""
+    """The mask under which it was checked."""
+    recent_faults: Sequence[history.PastFault] = ()
+    speed: Speed | None = None
+    share_of_peers: float | None = None
 
 
 @dataclass
@@ -39,6 +46,22 @@ class NodeHealth:
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     counts: dict[str, int | None] = field(default_factory=dict)
+    links: Links | None = None
+
+    def add_finding(self, row: Row, finding: Finding) -> None:
+        row.verdict = finding.code
+        self.findings.append(replace(finding, node=self.machine.host, device=row.card.id, model=row.card.name))
+        history.add(row.card.uuid, finding)
+
+
+@dataclass
+class Health:
+    """Each node's health, and what concerns the whole."""
+
+    nodes: list[NodeHealth] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    links: Links | None = None
 
 
 def of_cards(
@@ -50,7 +73,7 @@ def of_cards(
     named: bool = False,
 ) -> NodeHealth:
     """Check these cards, each under the mask entry that is its key. A nearly full one has to be `named`."""
-    health = NodeHealth(machine, probe.build(), [Row(card, NOT_GRANTED) for card in machine.cards])
+    health = NodeHealth(machine, probe.build(), [_row(card, NOT_GRANTED) for card in machine.cards])
     devices = [Device(entry, ordinal, card) for ordinal, (entry, card) in enumerate(cards.items())]
     full = [] if named else [device for device in devices if idle.is_nearly_full(device.card)]
     working = [device for device in devices if not device.card.lost and device not in full]
@@ -63,13 +86,19 @@ def of_cards(
         health.findings.append(replace(old, node=machine.host))
     faults = [fault_at(diagnosis.lost_card(), machine.host, [device]) for device in devices if device.card.lost]
     if health.build.has_gpu_support:
-        faults += CudaCheck(machine, working, CheckSettings(timeout_s=timeout_s)).in_children(progress=progress)
+        check = CudaCheck(machine, working, CheckSettings(timeout_s=timeout_s))
+        faults += check.in_children(progress=progress and (lambda done, count: progress(done, count, "Checking cards")))
     else:
         finding = diagnosis.cpu_only(health.build, machine)
         faults.append(replace(fault_at(finding, machine.host, []), ray_ids=tuple(device.ray_id for device in working)))
     verdicts = {entry: fault.finding.code for fault in faults for entry in fault.ray_ids}
     for device in devices:
-        set_verdict(health, device.card, BUSY if device in full else verdicts.get(device.ray_id, OK))
+        set_verdict(
+            health, device.card, BUSY if device in full else verdicts.get(device.ray_id, OK)
+        ).entry = device.ray_id
+    for fault in faults:
+        for entry in fault.ray_ids:
+            history.add(cards[entry].uuid, fault.finding)
     for finding in sorted((fault.finding for fault in faults), key=lambda each: str(each.device).zfill(9)):
         is_general = finding.scope in (Scope.NODE, Scope.REQUEST)
         health.findings.append(replace(finding, device=None, model=None) if is_general else finding)
@@ -77,12 +106,17 @@ def of_cards(
     return health
 
 
-def set_verdict(health: NodeHealth, card: Card, verdict: str) -> None:
+def _row(card: Card, verdict: str) -> Row:
+    card = replace(card, holders=tuple(map(nvml.with_owner, card.holders)))
+    return Row(card, verdict, recent_faults=history.recent(card.uuid))
+
+
+def set_verdict(health: NodeHealth, card: Card, verdict: str) -> Row:
     row = next((row for row in health.rows if row.card.id == card.id), None)
     if row is None:  # a MIG slice, or a card that NVML does not show
-        health.rows.append(Row(card, verdict))
-    else:
-        row.verdict = verdict
+        health.rows.append(row := _row(card, verdict))
+    row.verdict = verdict
+    return row
 
 
 def of_this_machine(

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import uuid
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
@@ -35,6 +36,7 @@ PTX = b"""
     ret;
 }
 """
+_driver = functools.cache(libcuda.load)
 _INTEGRATED = 18  # CU_DEVICE_ATTRIBUTE_INTEGRATED
 _CANNOT_COMPILE = (209, 218, 221, 222, 223)  # the card is too old, or the driver's compiler is missing or turned off
 
@@ -47,11 +49,11 @@ class DriverError(RuntimeError):
 
 def is_available() -> bool:
     """False with ROCm, and with no driver."""
-    return hasattr(libcuda.load(), "cuLaunchKernel")
+    return hasattr(_driver(), "cuLaunchKernel")
 
 
-def _call(name: str, *arguments: object) -> None:
-    if (driver := libcuda.load()) is None:
+def call(name: str, *arguments: object) -> None:
+    if (driver := _driver()) is None:
         raise DriverError("Found no NVIDIA driver on your system.")
     if code := getattr(driver, name)(*arguments):
         text = c_char_p()
@@ -62,36 +64,36 @@ def _call(name: str, *arguments: object) -> None:
 def start() -> list[str]:
     """Returns the UUIDs of the cards in sight, by ordinal."""
     count, raw, found = c_int(), ctypes.create_string_buffer(16), []
-    _call("cuInit", 0)
-    _call("cuDeviceGetCount", byref(count))
+    call("cuInit", 0)
+    call("cuDeviceGetCount", byref(count))
     for ordinal in range(count.value):
-        _call("cuDeviceGetUuid", raw, _device(ordinal))
+        call("cuDeviceGetUuid", raw, _device(ordinal))
         found.append(f"GPU-{uuid.UUID(bytes=raw.raw)}")
     return found
 
 
 def _device(ordinal: int) -> c_int:
-    _call("cuDeviceGet", byref(device := c_int()), ordinal)
+    call("cuDeviceGet", byref(device := c_int()), ordinal)
     return device
 
 
 def has_context(ordinal: int) -> bool:
     """Whichever library has made it. This starts nothing."""
     with contextlib.suppress(DriverError, AttributeError):
-        _call("cuDevicePrimaryCtxGetState", _device(ordinal), byref(c_int()), byref(active := c_int()))
+        call("cuDevicePrimaryCtxGetState", _device(ordinal), byref(c_int()), byref(active := c_int()))
         return bool(active.value)
     return False
 
 
 def make_context(ordinal: int) -> c_void_p:
     """The primary one, which CuPy, JAX, TensorFlow, XGBoost and torch all go on to use."""
-    _call("cuDevicePrimaryCtxRetain", byref(context := c_void_p()), _device(ordinal))
+    call("cuDevicePrimaryCtxRetain", byref(context := c_void_p()), _device(ordinal))
     return context
 
 
 @contextlib.contextmanager
-def _on(ordinal: int) -> Iterator[None]:
-    _call("cuCtxPushCurrent_v2", make_context(ordinal))
+def on(ordinal: int) -> Iterator[None]:
+    call("cuCtxPushCurrent_v2", make_context(ordinal))
     try:
         yield
     finally:
@@ -101,19 +103,19 @@ def _on(ordinal: int) -> Iterator[None]:
 def _tidy(name: str, *arguments: object) -> None:
     """In a broken context every call fails, and only the first error is the cause."""
     with contextlib.suppress(DriverError):
-        _call(name, *arguments)
+        call(name, *arguments)
 
 
 def memory(ordinal: int) -> tuple[int, int]:
     """The free and the total bytes."""
-    with _on(ordinal):
-        _call("cuMemGetInfo_v2", byref(free := c_size_t()), byref(total := c_size_t()))
+    with on(ordinal):
+        call("cuMemGetInfo_v2", byref(free := c_size_t()), byref(total := c_size_t()))
     return free.value, total.value
 
 
 def is_integrated(ordinal: int) -> bool:
     """Whether the GPU's memory is the host's."""
-    _call("cuDeviceGetAttribute", byref(value := c_int()), _INTEGRATED, _device(ordinal))
+    call("cuDeviceGetAttribute", byref(value := c_int()), _INTEGRATED, _device(ordinal))
     return bool(value.value)
 
 
@@ -121,24 +123,25 @@ def compute(ordinal: int) -> list[int]:
     """n * 3 + 1 for each n, from the card. Where no kernel can be compiled, the card only has to keep the numbers."""
     numbers, address = (c_int * ELEMENTS)(*range(ELEMENTS)), c_uint64()
     size = c_size_t(ctypes.sizeof(numbers))
-    with _on(ordinal), contextlib.ExitStack() as held:
-        _call("cuMemAlloc_v2", byref(address), size)
+    with on(ordinal), contextlib.ExitStack() as held:
+        call("cuMemAlloc_v2", byref(address), size)
         held.callback(_tidy, "cuMemFree_v2", address)
-        _call("cuMemcpyHtoD_v2", address, numbers, size)
-        if kernel := _kernel(held):
+        call("cuMemcpyHtoD_v2", address, numbers, size)
+        if kernel := load_kernel(held):
             parameters = (c_void_p * 1)(ctypes.addressof(address))
-            _call("cuLaunchKernel", kernel, 1, 1, 1, ELEMENTS, 1, 1, 0, None, parameters, None)
-        _call("cuMemcpyDtoH_v2", result := (c_int * ELEMENTS)(), address, size)  # it waits, and surfaces late errors
+            call("cuLaunchKernel", kernel, 1, 1, 1, ELEMENTS, 1, 1, 0, None, parameters, None)
+        call("cuMemcpyDtoH_v2", result := (c_int * ELEMENTS)(), address, size)  # it waits, and surfaces late errors
     return list(result) if kernel else [each * 3 + 1 for each in result]
 
 
-def _kernel(held: contextlib.ExitStack) -> c_void_p | None:
+def load_kernel(held: contextlib.ExitStack) -> c_void_p | None:
+    """None where the driver cannot compile it. Closing `held` unloads it."""
     try:
-        _call("cuModuleLoadData", byref(module := c_void_p()), PTX)
+        call("cuModuleLoadData", byref(module := c_void_p()), PTX)
     except DriverError as error:
         if error.code in _CANNOT_COMPILE:
             return None
         raise
     held.callback(_tidy, "cuModuleUnload", module)
-    _call("cuModuleGetFunction", byref(kernel := c_void_p()), module, b"raygpu_check")
+    call("cuModuleGetFunction", byref(kernel := c_void_p()), module, b"raygpu_check")
     return kernel

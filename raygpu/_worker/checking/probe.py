@@ -19,7 +19,9 @@ _POLL_S = 0.5
 _ELEMENTS = 1024
 
 Guard = Callable[[], contextlib.AbstractContextManager[None]]
-Stage = Literal["build", "init", "identity", "memory", "kernel", "result", "hang", "kernel hang", "crash"]
+Stage = Literal[
+    "build", "init", "identity", "memory", "kernel", "result", "product", "library", "hang", "kernel hang", "crash"
+]
 
 
 @dataclass(frozen=True)
@@ -160,6 +162,10 @@ def wrong_result(ordinal: int, library: Library = "torch") -> str | None:
 
         numbers = torch.arange(_ELEMENTS, dtype=torch.int32, device="cpu")
         result = (numbers.to(f"cuda:{ordinal}") * 3 + 1).cpu().tolist()  # reading back surfaces late errors
+    return mistake_in(result)
+
+
+def mistake_in(result: list[int]) -> str | None:
     if result == list(range(1, 3 * len(result), 3)):
         return None
     return next(f"{n} * 3 + 1 came out as {value}" for n, value in enumerate(result) if value != n * 3 + 1)

@@ -251,6 +251,18 @@ def _forked(symptoms: Symptoms) -> Finding:
     return Finding("cuda-error", "CUDA was initialised before this process forked.", 'use the "spawn" start method.')
 
 
+def _wrong_product(symptoms: Symptoms) -> Finding:
+    found = f"{COMPUTES_WRONGLY}: {symptoms.failure.text}."
+    return Finding(
+        "device-fault", f"{found} The small check misses that, so earlier results may be wrong.", REPORT_CARD
+    )
+
+
+def _broken_library(symptoms: Symptoms) -> Finding:
+    fix = "take other CUDA toolkits off LD_LIBRARY_PATH, and reinstall torch, which brings its own cuBLAS and cuDNN."
+    return Finding("cuda-error", printable(symptoms.failure.text), fix)
+
+
 def _other(symptoms: Symptoms) -> Finding:
     if symptoms.card.lost:
         return lost_card()
@@ -292,6 +304,8 @@ _STAGES: dict[str, _Rule] = {
     ),
     "memory": lambda e: low_memory(e.card, e.failure.free, e.settings),
     "result": lambda e: Finding("device-fault", f"{COMPUTES_WRONGLY}: {e.failure.text}.", REPORT_CARD),
+    "product": _wrong_product,
+    "library": _broken_library,
     "hang": lambda e: hung(e.settings.timeout_s),
     "kernel hang": lambda e: hung(e.settings.kernel_timeout_s or e.settings.timeout_s),
     "crash": lambda e: crashed(e.failure.text),

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ray.exceptions import RayActorError, RayError
+from ray.exceptions import RayActorError, RayError, UserCodeException
 
 from raygpu._core.events import Check, Failed
 from raygpu._core.mid_run.incident import TIMEOUT_FIX
@@ -185,7 +185,10 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
     found = [error]
     for each in found:
         yield each
-        for value in () if isinstance(each, RayError) else (getattr(each, name, None) for name in _WRAPPED):
+        is_remote = (
+            isinstance(each, RayError) and type(each) is not UserCodeException
+        )  # Ray Data wraps local ones in that
+        for value in () if is_remote else (getattr(each, name, None) for name in _WRAPPED):
             for inner in value if isinstance(value, tuple | list) else [value]:
                 if (
                     isinstance(inner, BaseException)

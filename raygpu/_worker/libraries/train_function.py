@@ -23,7 +23,7 @@ from raygpu.errors import error_for
 def prepare(plan: Plan, booster: str | None = None) -> list[Check]:
     """Returns the check's verdicts."""
     train: Any = get_train_context()
-    hooks.require_attributes(train, ("report_call_index", "checkpoint", "execution_context"))
+    hooks.require_attributes(train, ("report_call_index", "checkpoint", "execution_context", "report"))
     runner, is_resumed = train.execution_context.training_thread_runner, train.checkpoint is not None
     ray_run, earlier_reports = runner.run, train.report_call_index  # Ray counts on across restarts
 
@@ -45,7 +45,12 @@ def prepare(plan: Plan, booster: str | None = None) -> list[Check]:
 
         ray_run(watched)
 
-    runner.run = run
+    def report(metrics: Any, checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """No rank stores its checkpoint until all have reached Ray's barrier, so one failure withholds it for all."""
+        work.check_result(is_checkpoint=checkpoint is not None)
+        return ray_report(metrics, checkpoint, *args, **kwargs)
+
+    ray_report, runner.run, train.report = train.report, run, report
     for name in ("get_checkpoint", "get_all_reported_checkpoints"):
         setattr(train, name, functools.partial(_asking, getattr(train, name)))
     if booster and plan.gpus and plan.mode != "off" and (finding := boosters.cpu_only(booster)):

@@ -1,4 +1,4 @@
-"""A Tune trial's side: noticing that it asks for its checkpoint, and whether its process can serve the next trial."""
+"""A Tune trial's side: the hooks in its session, and whether its process can serve the next trial."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import functools
 import gc
 import sys
 from typing import Any
+
+from ray.tune.result import RESULT_DUPLICATE
 
 from raygpu._devices.sizes import MIB
 from raygpu._ray import hooks
@@ -50,14 +52,23 @@ def _allocated(ordinal: int) -> int:
 
 
 @functools.cache
-def watch_checkpoints() -> None:
-    """`get_checkpoint` alone reads this attribute."""
+def watch_session() -> None:
+    """Check each result of a function before Tune has it, and notice that it asks for its checkpoint."""
+    session_class = hooks.find(SESSION)
+    ray_report = session_class.report
+
+    @functools.wraps(ray_report)
+    def report(session: Any, metrics: Any, checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if RESULT_DUPLICATE not in metrics:  # that only marks the function's end, which has its own check
+            work.check_result(is_checkpoint=checkpoint is not None)
+        return ray_report(session, metrics, checkpoint, *args, **kwargs)
 
     def read(session: Any) -> Any:
+        """`get_checkpoint` alone reads this attribute."""
         work.asked_for_checkpoint()
         return vars(session)["loaded_checkpoint"]
 
     def write(session: Any, checkpoint: Any) -> None:
         vars(session)["loaded_checkpoint"] = checkpoint
 
-    hooks.find(SESSION).loaded_checkpoint = property(read, write)
+    session_class.report, session_class.loaded_checkpoint = report, property(read, write)

@@ -1,4 +1,7 @@
-"""The watch on one attempt, from its check to its end. No failure in here reaches the user's code."""
+"""The watch on one attempt, from its check to its end.
+
+Nothing in here raises in the user's code, except to withhold a result.
+"""
 
 from __future__ import annotations
 
@@ -15,8 +18,8 @@ from weakref import WeakSet
 from raygpu._core.events import AskedForCheckpoint, Check, Failed, Sample, Signs, Usage, WorkerEvent
 from raygpu._core.plan import Plan
 from raygpu._devices import nvml
-from raygpu._devices.health import Health
-from raygpu._worker.checking import closing
+from raygpu._devices.health import Health, Severity
+from raygpu._worker.checking.results import ResultCheck
 from raygpu._worker.context import context
 from raygpu._worker.diagnosing import explanations
 from raygpu._worker.watching import stack, unreserved
@@ -24,7 +27,7 @@ from raygpu._worker.watching.load import Gauge
 from raygpu._worker.watching.progress import Progress
 from raygpu._worker.watching.readings import Reader
 from raygpu._worker.watching.usage import EARLY_REPORTS, Meter
-from raygpu.errors import Outcome
+from raygpu.errors import Outcome, error_for
 
 Tell = Callable[[WorkerEvent], None]
 
@@ -70,7 +73,8 @@ class Monitor:
         self.threads: WeakSet[threading.Thread] = WeakSet()
         """Those of its algorithm. A driver's other threads may be another run's, or the user's own."""
         self._may_compute_unreserved = not (plan.gpus or plan.hides_gpus)
-        self.suspects_card = False
+        self.suspects_card = self._has_fatal_sign = False
+        self.results = ResultCheck(plan, check, self._may_have_used_gpu, self._shows_fatal_sign)
         self._cpu_limit_s: float | None = None
         self.has_raised = False
         """Whether the latest call of the user's code did."""
@@ -147,8 +151,17 @@ class Monitor:
         with self._reading:
             for device, health in self._healths.items():
                 if signs := nvml.ask(health.new_signs):
+                    self._has_fatal_sign |= any(each.severity is Severity.FAULT for each in signs)
                     context.latest_cards[device.card.uuid] = health.card
                     self._tell(Signs(self._check.attempt, replace(device, card=health.card), (*dict.fromkeys(signs),)))
+
+    def _shows_fatal_sign(self) -> bool:
+        self._has_fatal_sign = False
+        self._read_health()
+        return self._has_fatal_sign
+
+    def _may_have_used_gpu(self) -> bool:
+        return any(each.used != "no" for each in self._meter.read())
 
     def _read_activity(self) -> None:
         for position, (_, whole) in enumerate(self.reader.read().cards):
@@ -177,10 +190,20 @@ class Monitor:
             self._has_asked = True
             self._tell(AskedForCheckpoint(self._check.attempt))
 
-    def raised(self, error: BaseException) -> None:
+    def raised(self, error: BaseException, *, may_run_kernel: bool = True) -> None:
+        """Any error may follow from a wrong result, as a bad index or a NaN does. So the kernel runs too."""
         with contextlib.suppress(Exception):
-            if failed := explanations.explain(error, self._plan, self._check):
+            failed = explanations.explain(error, self._plan, self._check)
+            if failed := failed or (self.results.before_result() if may_run_kernel else None):
                 self._report(failed, self._tell)
+
+    def check_result(self, *, is_checkpoint: bool = False) -> None:
+        """Call this before a result leaves the worker. It raises `device-fault` if the result must be withheld."""
+        with contextlib.suppress(Exception):
+            if failed := self.results.before_result(is_checkpoint=is_checkpoint):
+                self._report(failed, self._tell)
+        if self.results.fault:
+            raise error_for([self.results.fault], "The result was withheld.")
 
     def finish(self, outcome: Outcome, *, conclusive: bool, tries_card: bool, tell: Tell | None = None) -> None:
         """`tell` takes the last events in place of the mailbox."""
@@ -192,7 +215,7 @@ class Monitor:
                     usage = self.usage("failed" if self.has_raised else outcome, conclusive=conclusive)
                     if readings := self.reader.take_untold(is_last=True):
                         (tell or self._tell)(readings)
-                    if tries_card and not self.suspects_card and (failed := closing.try_cards(self._plan, self._check)):
+                    if tries_card and not self.suspects_card and (failed := self.results.at_end()):
                         self._report(failed, tell or self._tell)
                     (tell or self._tell)(usage)
         finally:

@@ -161,9 +161,9 @@ int cuGetErrorString(int code, const char **out) {
 
 /* Contexts, memory and kernels are kept by the Python half, in driver.py, which sets this when it is imported. */
 typedef unsigned long long Word;
-int (*gpusim_python_half)(const char *name, Word, Word, Word);
+int (*gpusim_python_half)(const char *name, Word, Word, Word, Word);
 
-static int in_python(const char *name, Word a, Word b, Word c) {
+static int in_python(const char *name, Word a, Word b, Word c, Word d) {
     READY;
     int (*enter)(void) = dlsym(RTLD_DEFAULT, "PyGILState_Ensure");
     if (!gpusim_python_half && enter) {
@@ -172,10 +172,10 @@ static int in_python(const char *name, Word a, Word b, Word c) {
             "getattr(__import__('sys'), 'gpusim_load', str)('driver')");
         ((void (*)(int))dlsym(RTLD_DEFAULT, "PyGILState_Release"))(state);
     }
-    return gpusim_python_half ? gpusim_python_half(name, a, b, c) : NOT_SUPPORTED;
+    return gpusim_python_half ? gpusim_python_half(name, a, b, c, d) : NOT_SUPPORTED;
 }
 
-#define IN_PYTHON(a, b, c) { return in_python(__func__, (Word)(a), (Word)(b), (Word)(c)); }
+#define IN_PYTHON(a, b, c) { return in_python(__func__, (Word)(a), (Word)(b), (Word)(c), 0); }
 int cuDevicePrimaryCtxGetState(int d, unsigned *flags, int *active) IN_PYTHON(d, flags, active)
 int cuDevicePrimaryCtxRetain(void **out, int d) IN_PYTHON(out, d, 0)
 int cuCtxPushCurrent_v2(void *context) IN_PYTHON(context, 0, 0)
@@ -189,8 +189,13 @@ int cuModuleLoadData(void **out, const void *image) IN_PYTHON(out, image, 0)
 int cuModuleUnload(void *module) { READY; return OK; }
 int cuModuleGetFunction(void **out, void *module, const char *name) IN_PYTHON(out, module, name)
 int cuLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned x, unsigned y,
-                   unsigned z, unsigned shared, void *stream, void **parameters, void **extra)
-    IN_PYTHON(function, x, parameters)
+                   unsigned z, unsigned shared, void *stream, void **parameters, void **extra) {
+    return in_python(__func__, (Word)function, x, (Word)parameters, (Word)stream);
+}
+int cuStreamCreate(void **out, unsigned flags) IN_PYTHON(out, 0, 0)
+int cuStreamQuery(void *stream) IN_PYTHON(stream, 0, 0)
+int cuMemHostRegister_v2(void *address, size_t size, unsigned flags) IN_PYTHON(address, 0, 0)
+int cuMemHostGetDevicePointer_v2(Word *out, void *address, unsigned flags) IN_PYTHON(out, address, 0)
 
 static int unsupported(void) { return NOT_SUPPORTED; }
 

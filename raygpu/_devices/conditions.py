@@ -1,0 +1,65 @@
+"""What holds a GPU back while it is under load: its throttle reasons and its PCIe link."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple
+
+from raygpu._devices import nvml
+from raygpu._devices.nvml import Card, pynvml, query
+
+# The bits of nvml.h.
+_THROTTLE_REASONS = {
+    0x2: "application clocks",
+    0x4: "power cap",
+    0x8: "hardware slowdown",
+    0x20: "software thermal slowdown",
+    0x40: "hardware thermal slowdown",
+    0x80: "power brake",
+}
+
+
+class PcieLink(NamedTuple):
+    generation: int
+    width: int
+
+    def __str__(self) -> str:
+        return f"gen {self.generation} x{self.width}"
+
+
+class Conditions:
+    """Call `sample` while the GPU computes, as an idle one lowers its clocks and its link to save power."""
+
+    def __init__(self, card: Card) -> None:
+        self._card, self._samples = card, 0
+        self._reasons: Counter[str] = Counter()
+        self.link: PcieLink | None = None
+        self.best_link: PcieLink | None = None
+        """What the GPU and its slot are capable of."""
+
+    @property
+    def throttle_reasons(self) -> list[str]:
+        """Those that showed in at least half of the samples."""
+        return [reason for reason, count in self._reasons.items() if 2 * count >= self._samples]
+
+    def sample(self) -> None:
+        nvml.ask(self._sample)
+
+    def _sample(self) -> None:
+        if (handle := query(nvml.handle_of, self._card)) is None:
+            return
+        bits = query(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) or 0
+        self._samples += 1
+        self._reasons.update(reason for bit, reason in _THROTTLE_REASONS.items() if bits & bit)
+        now = (
+            query(pynvml.nvmlDeviceGetCurrPcieLinkGeneration, handle),
+            query(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle),
+        )
+        best = (
+            query(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle),
+            query(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle),
+        )
+        if all(now):
+            self.link = max(filter(None, [self.link, PcieLink(*now)]))
+        if all(best):
+            self.best_link = PcieLink(*best)

@@ -1,0 +1,58 @@
+"""Hooks for what comes out of an actor's methods and of Ray Data's stages, which no wrapper of raygpu's surrounds."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Generator
+from typing import Any
+
+from ray.exceptions import RayTaskError
+
+from raygpu._ray import hooks, private
+from raygpu._tasks.context import context
+from raygpu._worker.context import context as worker_context
+from raygpu.errors import RayGpuError
+
+
+def of_data_actor(blocks: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+    return context.data_guard.each_of(blocks) if context.data_guard else blocks
+
+
+@functools.cache
+def check_each_batch() -> None:
+    """On a Ray that lacks this hook, the check before each block still keeps wrong rows back."""
+    with contextlib.suppress(AttributeError, RayGpuError):
+        buffer = hooks.find(private.DATA_OUTPUT)
+        ray_method = buffer.add_batch
+
+        @functools.wraps(ray_method)
+        def add_batch(*args: Any, **kwargs: Any) -> Any:
+            if context.data_guard:
+                context.data_guard.check_result()
+            return ray_method(*args, **kwargs)
+
+        buffer.add_batch = add_batch
+
+
+def tell_error(error: BaseException) -> bool:
+    """Tell the driver of an error of this actor's. Returns whether it is the first to put the GPU in doubt."""
+    monitor = worker_context.passed and worker_context.passed.monitor
+    if not monitor or monitor.suspects_card:
+        return False
+    monitor.raised(error, may_run_kernel=context.data_guard is not None)  # another actor may be in a collective
+    return monitor.suspects_card
+
+
+@functools.cache
+def hear_errors_of_methods() -> None:
+    """Ray wraps each in this class. One that has come from another process has no traceback."""
+    ray_init = RayTaskError.__init__
+
+    @functools.wraps(ray_init)
+    def __init__(self: RayTaskError, *args: Any, **kwargs: Any) -> None:
+        ray_init(self, *args, **kwargs)
+        if isinstance(self.cause, Exception) and self.cause.__traceback__:
+            tell_error(self.cause)
+
+    RayTaskError.__init__ = __init__  # type: ignore[method-assign]

@@ -1,0 +1,146 @@
+"""A timed NCCL all-reduce, with a child process for each rank, and the settings that are known to mend one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from raygpu._core.links import AllReduce, Links, Remedy, examine
+from raygpu._devices.sizes import MIB, rough_size
+from raygpu._worker.checking import probe
+from raygpu._worker.checking.child import Answer, Job, Result, alarm, in_children
+from raygpu._worker.checking.probe import Failure
+from raygpu.errors import printable
+
+_BYTES, _REPEATS = 16 * MIB, 5
+_PAIR_S = 15.0  # two ranks connect sooner than many do
+
+NO_INFINIBAND = Remedy({"NCCL_IB_DISABLE": "1"}, "InfiniBand or RoCE is set up wrongly, and sockets are slower.")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """One node's part of a group."""
+
+    entries: Sequence[str]
+    """The mask entries of its GPUs."""
+    store: str | tuple[str, int]
+    """Where the ranks meet: a file, or the address and port of rank 0."""
+    first: int
+    world_size: int
+
+
+def limit_s(timeout_s: float, *, is_pair: bool) -> float:
+    return min(timeout_s, _PAIR_S) if is_pair else timeout_s
+
+
+def run(groups: Sequence[Ranks], variables: Mapping[str, str], timeout_s: float) -> list[AllReduce]:
+    """Side by side. A group is given up at its first failure, as its other ranks would only wait."""
+    probe.build()  # with torch loaded, each child is a fork, and starts at once
+    owners = [(n, local) for n, group in enumerate(groups) for local in range(len(group.entries))]
+    jobs = [
+        Job(
+            functools.partial(_rank, groups[n], local, timeout_s),
+            ",".join(groups[n].entries),
+            2 * timeout_s,
+            "torch",
+            variables,
+        )
+        for n, local in owners
+    ]
+    results: list[list[AllReduce]] = [[] for _ in groups]
+    with contextlib.closing(in_children(jobs)) as children:
+        for position, result in children:
+            results[owners[position][0]].append(_outcome(result, timeout_s))
+            if all(len(r) == len(g.entries) or any(e.error for e in r) for r, g in zip(results, groups, strict=True)):
+                break
+    return [worst(each) for each in results]
+
+
+def worst(results: Sequence[AllReduce]) -> AllReduce:
+    return next((each for each in results if each.error), None) or max(results, key=lambda each: each.first_s or 0)
+
+
+def _outcome(result: Result, timeout_s: float) -> AllReduce:
+    if result.failure is None:
+        figures: AllReduce = result.figures
+        return figures
+    if result.failure.stage == "hang":
+        return AllReduce(f"it did not finish within {timeout_s:g} s.")
+    lines = result.failure.text.strip().splitlines() or [""]
+    text = " ".join(dict.fromkeys([lines[0], lines[-1]]))  # NCCL names the cause on its last line
+    return AllReduce(f'"{printable(text[:400])}".')
+
+
+def _rank(group: Ranks, local: int, timeout_s: float, answer: Answer) -> None:
+    build = probe.build()
+    answer(Result(build, Failure("hang"), is_final=False))
+    try:
+        answer(Result(build, figures=_all_reduce(group, local, timeout_s)))
+    except Exception as error:
+        answer(Result(build, Failure("kernel", str(error) or type(error).__name__)))
+
+
+def _all_reduce(group: Ranks, local: int, timeout_s: float) -> AllReduce:
+    import torch
+
+    dist: Any = torch.distributed
+    rank, size, began = group.first + local, group.world_size, time.monotonic()
+    torch.set_num_threads(1)  # a fork must not use its parent's thread pool
+    with alarm(timeout_s):
+        torch.cuda.set_device(local)
+        if isinstance(group.store, str):
+            store = dist.FileStore(group.store, size)
+        else:
+            store = dist.TCPStore(*group.store, size, is_master=rank == 0)
+        dist.init_process_group("nccl", store=store, rank=rank, world_size=size)
+        dist.all_reduce(numbers := torch.ones(_BYTES // 4, device="cuda"))
+        torch.cuda.synchronize()
+    connected = time.monotonic()
+    with alarm(timeout_s):
+        for _ in range(_REPEATS):
+            dist.all_reduce(numbers, dist.ReduceOp.MAX)
+        torch.cuda.synchronize()
+        seconds = (time.monotonic() - connected) / _REPEATS
+        is_right = torch.equal(numbers, torch.full_like(numbers, size))
+        dist.all_reduce(torch.ones(1, device="cuda"))  # so that no rank exits while another still receives from it
+        torch.cuda.synchronize()
+    bandwidth = _BYTES / seconds * 2 * (size - 1) / size / 1e9
+    return AllReduce(None if is_right else "its sums came out wrong.", connected - began, bandwidth)
+
+
+def on_this_node(entries: Mapping[str, str], timeout_s: float, tell: Callable[[str], None]) -> Links:
+    """`entries` has the mask entry of each GPU, by what the GPU is to be called."""
+    masks = list(entries.values())
+
+    def attempt(groups: Sequence[Sequence[int]], variables: Mapping[str, str]) -> list[AllReduce]:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            ranks = [
+                Ranks([masks[i] for i in g], os.path.join(folder, str(n)), 0, len(g)) for n, g in enumerate(groups)
+            ]
+            return run(ranks, variables, limit_s(timeout_s, is_pair=len(groups[0]) < len(masks)))
+
+    return examine(list(entries), attempt, _remedies(), tell)
+
+
+def _remedies() -> list[Remedy]:
+    """From the troubleshooting page of NCCL's manual."""
+    peer_to_peer = "Peer-to-peer transfers are broken, usually by PCI Access Control Services or the IOMMU."
+    free = f", with {rough_size(shutil.disk_usage('/dev/shm').free)} free" if os.path.isdir("/dev/shm") else ""
+    shared_memory = f"/dev/shm is probably too small{free}. It is faster to enlarge that (docker run --shm-size 1g)."
+    return [
+        Remedy({"NCCL_P2P_DISABLE": "1"}, peer_to_peer),
+        Remedy({"NCCL_SHM_DISABLE": "1"}, shared_memory),
+        Remedy({"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}, f"{peer_to_peer} {shared_memory}"),
+        NO_INFINIBAND,
+        Remedy(
+            {"NCCL_SOCKET_IFNAME": "lo"}, "NCCL picks a network interface that does not work. lo serves one node only."
+        ),
+    ]

@@ -1,0 +1,54 @@
+"""`raygpu doctor --deep` on one node: each free GPU under load, and then the links between them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+from raygpu._devices.idle import Claims
+from raygpu._worker.checking import all_reduce, stress
+from raygpu._worker.checking.doctor import OK, NodeHealth, Progress, Row
+from raygpu.errors import Finding, listed
+
+
+def examine(health: NodeHealth, timeout_s: float, progress: Progress) -> None:
+    """Add to the result of the quick check. A GPU that another process is on is left alone."""
+    claims, passed = Claims(), [row for row in health.rows if row.verdict == OK]
+    with contextlib.ExitStack() as held:
+        held.callback(claims.release)
+        free, reasons = claims.take([row.card for row in passed])
+        if reasons:
+            health.notes.append(f"The deep tests run on free GPUs only, and left out {listed(reasons, 16, '; ')}.")
+        rows = {row.card.id: row for row in passed if any(each.id == row.card.id for each in free)}
+        progress(0, len(rows), "Multiplying matrices")
+        results = stress.of_cards(health.machine, [(row.entry, row.card) for row in rows.values()], timeout_s)
+        for done, (card, result) in enumerate(results, 1):
+            progress(done, len(rows), "Multiplying matrices")
+            if isinstance(result, Finding):
+                health.add_finding(rows[card.id], result)
+            else:
+                rows[card.id].speed = result
+        if len(linked := for_links(health)) > 1:
+            progress(0, 1, "Testing the links")
+            entries = {f"GPU {row.card.id}": row.entry for row in linked}
+            health.links = all_reduce.on_this_node(
+                entries, timeout_s, lambda text: progress(0, 1, f"A link fails: {text}")
+            )
+            if finding := health.links.finding:
+                health.findings.append(replace(finding, node=health.machine.host))
+
+
+def for_links(health: NodeHealth) -> list[Row]:
+    """The GPUs that have computed rightly. NCCL does not run between MIG slices."""
+    return [row for row in health.rows if row.speed and not (row.card.mig or row.entry.startswith("MIG-"))]
+
+
+def compare_speeds(nodes: Sequence[NodeHealth]) -> None:
+    """Each GPU beside the others of its model, on all nodes."""
+    timed = [(health, row, row.speed) for health in nodes for row in for_links(health) if row.speed and row.card.name]
+    for health, row, speed in timed:
+        peers = [theirs for _, other, theirs in timed if other is not row and other.card.name == row.card.name]
+        row.share_of_peers = stress.share_of_peers(speed, peers)
+        if finding := stress.if_slow(speed, row.share_of_peers):
+            health.add_finding(row, finding)

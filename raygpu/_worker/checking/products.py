@@ -1,0 +1,92 @@
+"""Matrix products and a convolution whose results are known.
+
+Unlike the small kernel, they use the tensor cores, cuBLAS and cuDNN. They run in child processes only.
+"""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+_SMALLEST, _LARGEST, _LARGEST_SHORT = 128, 8192, 2048
+_LONG_ENOUGH_S = 0.02  # a product that takes this long keeps every multiprocessor at work
+_NET = 2
+
+
+class Outcome(NamedTuple):
+    wrong: str | None
+    teraflops: float = 0
+
+
+def dtypes() -> list[str]:
+    import torch
+
+    return ["float32", "float16", *["bfloat16"] * torch.cuda.is_bf16_supported()]
+
+
+def short_test() -> str | None:
+    """What came out wrong, if anything did."""
+    return next(filter(None, (multiply(each, 0, _LARGEST_SHORT).wrong for each in dtypes())), None)
+
+
+def multiply(dtype: str, seconds: float, largest: int = _LARGEST, meanwhile: Callable[[], object] = bool) -> Outcome:
+    """Double the size until a product fills the GPU, and then repeat it for so long."""
+    import torch
+
+    torch.set_num_threads(1)  # a fork must not use its parent's thread pool
+    largest = min(largest, int((torch.cuda.mem_get_info()[0] / 32) ** 0.5))  # five matrices of float32, with room
+    size, times_s, deadline = _SMALLEST, list[float](), None
+    first, second, expected = _operands(size, dtype)
+    torch.mm(first, second)  # it loads cuBLAS, which is no part of the speed
+    while True:
+        start, end, began = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True), time.monotonic()
+        start.record()
+        product = torch.mm(first, second)
+        end.record()
+        end.synchronize()
+        is_large_enough = time.monotonic() - began >= _LONG_ENOUGH_S or 2 * size > largest
+        if not torch.equal(product, expected):
+            return Outcome(f"a product of {size} x {size} matrices in {dtype} came out wrong")
+        times_s.append(start.elapsed_time(end) / 1000)
+        if deadline is None and not (is_large_enough and len(times_s) > 1):
+            if len(times_s) > 1:  # the first product of a size also loads its kernel
+                size, times_s = 2 * size, []
+                first, second, expected = _operands(size, dtype)
+            continue
+        deadline = deadline or time.monotonic() + seconds
+        meanwhile()
+        if time.monotonic() >= deadline:
+            return Outcome(None, 2 * size**3 / statistics.median(times_s[1:]) / 1e12)
+
+
+def _signs(*shape: int) -> Any:
+    import torch
+
+    return torch.randint(2, shape, device="cpu").float() * 2 - 1
+
+
+def _operands(size: int, dtype: str) -> tuple[Any, Any, Any]:
+    """Two matrices of random signs, and their product, which is exact in every type and in any order of summing.
+
+    They are the outer products u v and w z, so their product is (v . w) u z. The terms of v . w cancel in pairs but for
+    the first, which keeps the partial sums small.
+    """
+    import torch
+
+    u, v, z, halves = _signs(size), _signs(size), _signs(size), _signs(size // 2)
+    terms = torch.stack([halves, -halves], 1).flatten()
+    terms[:_NET] = 1
+    u, v, w, z = (each.to("cuda", getattr(torch, dtype)) for each in (u, v, v * terms, z))
+    return torch.outer(u, v), torch.outer(w, z), torch.outer(u, z) * _NET
+
+
+def convolve() -> str | None:
+    """The results are integers. cuDNN may go by a Fourier transform, so they need only be nearly so."""
+    import torch
+
+    images, filters = _signs(4, 32, 32, 32), _signs(32, 32, 3, 3)
+    result = torch.nn.functional.conv2d(images.cuda(), filters.cuda()).cpu()
+    is_right = torch.allclose(result, torch.nn.functional.conv2d(images, filters), rtol=0, atol=0.25)
+    return None if is_right else "a convolution came out wrong"

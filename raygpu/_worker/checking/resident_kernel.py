@@ -1,0 +1,77 @@
+"""The check's kernel, kept ready on a GPU so that it can run before each result at next to no cost.
+
+It goes through the driver's own API, in a stream of its own, on a page of the host's memory. So it waits for none of
+the user's kernels or collectives, takes no GPU memory for its data, and leaves no trace in torch's allocator.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import time
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+
+from raygpu._worker.checking import driver_api
+from raygpu._worker.checking.driver_api import DriverError, call
+
+_THREADS = 32
+_NON_BLOCKING, _MAP_TO_DEVICE = 0x1, 0x2  # flags of cuda.h
+_INVALID_VALUE, _NOT_READY = 1, 600
+_SPIN_S, _POLL_S = 0.002, 0.001
+
+
+class ResidentKernel:
+    def __init__(self, ordinal: int) -> None:
+        self._ordinal = ordinal
+        # The mapping is a shared one, as a fork would give the writer of a private page a copy that the GPU never sees.
+        self._numbers = (c_int * _THREADS).from_buffer(mmap.mmap(-1, mmap.PAGESIZE))
+        self._address, self._stream = c_uint64(), c_void_p()
+        self._kernel: c_void_p | None = None
+        self._is_running = False
+
+    def compute(self, patience_s: float) -> list[int] | None:
+        """n * 3 + 1 for each n, or None if the GPU has not got round to it in time. Raises DriverError."""
+        with driver_api.on(self._ordinal):
+            if not self._is_prepared():
+                self._prepare()
+            if self._is_running and not self._has_ended(0):  # so only one result waits for a GPU that is stuck
+                return None
+            self._numbers[:] = [*range(_THREADS)]
+            parameters = (c_void_p * 1)(ctypes.addressof(self._address))
+            call("cuLaunchKernel", self._kernel, 1, 1, 1, _THREADS, 1, 1, 0, self._stream, parameters, None)
+            self._is_running = not self._has_ended(patience_s)
+            return None if self._is_running else list(self._numbers)
+
+    def _is_prepared(self) -> bool:
+        """A library that resets the device takes the page's mapping with it, and the kernel and the stream."""
+        try:
+            call("cuMemHostGetDevicePointer_v2", byref(self._address), self._numbers, 0)
+        except DriverError as error:
+            if error.code != _INVALID_VALUE:
+                raise
+            return False
+        return True
+
+    def _prepare(self) -> None:
+        self._kernel, self._is_running = driver_api.load_kernel(contextlib.ExitStack()), False
+        if self._kernel is None:
+            raise DriverError("the driver cannot compile the kernel")
+        call("cuStreamCreate", byref(self._stream), _NON_BLOCKING)
+        call("cuMemHostRegister_v2", self._numbers, c_size_t(mmap.PAGESIZE), _MAP_TO_DEVICE)
+        call("cuMemHostGetDevicePointer_v2", byref(self._address), self._numbers, 0)
+
+    def _has_ended(self, patience_s: float) -> bool:
+        start = time.monotonic()
+        while True:
+            try:
+                call("cuStreamQuery", self._stream)
+            except DriverError as error:
+                if error.code != _NOT_READY:
+                    raise
+            else:
+                return True
+            if (waited_s := time.monotonic() - start) >= patience_s:
+                return False
+            if waited_s > _SPIN_S:
+                time.sleep(_POLL_S)

@@ -1,0 +1,134 @@
+"""The kernel before a result leaves a worker, and at the end of its work.
+
+A GPU that has begun to compute wrongly raises no error, so only a result that a passed kernel has followed is trusted.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from raygpu._core.events import Check, Device, Failed, fault_at
+from raygpu._core.plan import CheckSettings, Library, Plan
+from raygpu._core.starting.checks import COMPUTES_WRONGLY, computes_wrongly
+from raygpu._devices import idle, libcuda, nvml
+from raygpu._devices.background import in_background
+from raygpu._worker import allocator
+from raygpu._worker.checking import driver_api, probe
+from raygpu._worker.checking.cuda_check import CudaCheck
+from raygpu._worker.checking.resident_kernel import ResidentKernel
+from raygpu._worker.context import context
+from raygpu._worker.diagnosing import explanations
+from raygpu.errors import Finding, Phase
+
+_PATIENCE_S = 10.0  # running out of it proves nothing, as the GPU may only be loaded
+
+_lock = threading.Lock()
+_resident: dict[int, ResidentKernel] = {}
+"""By ordinal. They last as long as the process, since a GPU that is late may yet write to their memory."""
+_has_been_right: dict[int, bool] = {}
+
+
+@dataclass
+class ResultCheck:
+    """For one attempt. Its methods return what the session has to be told."""
+
+    plan: Plan
+    check: Check
+    may_have_used_gpu: Callable[[], bool] = lambda: True
+    shows_fatal_sign: Callable[[], bool] = lambda: False
+    fault: Finding | None = None
+    """Why results are withheld. Once it is set, that is for good."""
+    _has_broken_context: bool = False
+
+    def before_result(self, *, is_checkpoint: bool = False) -> Failed | None:
+        if self.plan.mode == "off" or self.fault or self._has_broken_context:
+            return None
+        devices = self._with_context()
+        if (
+            not devices
+        ):  # the work may be in children. A check from outside takes a second, which a checkpoint is worth.
+            is_due = is_checkpoint and self.plan.mode == "subprocess" and self.may_have_used_gpu()
+            failed = self._in_children("run") if is_due else None
+        elif (failed := self._in_process(devices, "run")) and not (failed.computed_wrongly or failed.names_hardware):
+            # The code may have broken its own context and caught the error, and plain Ray would let it report that.
+            self._has_broken_context = True
+            if not (self.shows_fatal_sign() or self._in_children("run")):
+                return failed
+        if failed is None:
+            return None
+        found = f"{COMPUTES_WRONGLY}: {failed.text}." if failed.computed_wrongly else failed.text
+        finding = Finding("device-fault", found, nvml.REPORT_CARD, phase="run")
+        self.fault = fault_at(finding, self.check.node, self.check.devices).finding
+        return replace(failed, has_withheld_result=True)
+
+    def at_end(self) -> Failed | None:
+        if self.plan.mode == "off":
+            return None
+        if devices := self._with_context():
+            return self._in_process(devices, "end")
+        return self._in_children("end") if self.plan.mode == "subprocess" else None
+
+    def _with_context(self) -> list[Device]:
+        """This starts nothing, and does not even load the driver."""
+        if not (self.check.devices and (probe.is_started() or libcuda.is_loaded())):
+            return []
+        has_context = driver_api.has_context if driver_api.is_available() else probe.has_context
+        return [each for each in self.check.devices if has_context(each.ordinal)]
+
+    def _in_process(self, devices: Sequence[Device], phase: Phase) -> Failed | None:
+        attempt = self.check.attempt
+        try:
+            with _lock:
+                wrong = next(filter(None, (_wrong_result(each.ordinal) for each in devices)), None)
+        except TimeoutError:
+            return Failed(attempt, phase, "the kernel did not return", suspects_card=True) if phase == "end" else None
+        except Exception as error:
+            failed = explanations.explain(error, self.plan, self.check, phase)
+            return failed if failed and failed.suspects_card else None  # a full card is not a faulty one
+        return Failed(attempt, phase, wrong, suspects_card=True, computed_wrongly=True) if wrong else None
+
+    def _in_children(self, phase: Phase) -> Failed | None:
+        """While the work goes on, a GPU that is nearly full is spared, and a late kernel proves nothing."""
+        if context.machine is None:
+            return None
+        library = "driver" if driver_api.is_available() else self.plan.settings.library
+        settings = CheckSettings(timeout_s=self.plan.settings.timeout_s, kernel_timeout_s=_PATIENCE_S, library=library)
+        devices = [d for d in self.check.devices if phase == "end" or not idle.is_nearly_full(nvml.refreshed(d.card))]
+        for fault in CudaCheck(context.machine, devices, settings).in_children():
+            if fault.is_proof and (phase == "end" or fault.finding.code != "check-timeout"):
+                text, is_wrong = fault.finding.found, computes_wrongly([fault.finding])
+                text = text.removeprefix(f"{COMPUTES_WRONGLY}: ").rstrip(".")
+                return Failed(self.check.attempt, phase, text, suspects_card=True, computed_wrongly=is_wrong)
+        return None
+
+
+def _wrong_result(ordinal: int) -> str | None:
+    """The resident kernel is believed once it has been right. Until then, the ordinary one has the last word."""
+    if _has_been_right.get(ordinal):
+        return _wrong_in(_resident[ordinal])
+    if not driver_api.is_available():  # as with ROCm, where torch's kernel must not pass for use of the GPU
+        statistics = allocator.statistics(ordinal)
+        return _ordinary(ordinal, "torch") if statistics is None or statistics.allocated_peak else None
+    if ordinal not in _has_been_right:
+        _resident[ordinal] = _resident.get(ordinal) or ResidentKernel(ordinal)
+        with contextlib.suppress(driver_api.DriverError, AttributeError):
+            if not _wrong_in(_resident[ordinal]):
+                _has_been_right[ordinal] = True
+                return None
+        _has_been_right[ordinal] = False
+    return _ordinary(ordinal, "driver")
+
+
+def _wrong_in(kernel: ResidentKernel) -> str | None:
+    if (numbers := kernel.compute(_PATIENCE_S)) is None:
+        raise TimeoutError
+    return probe.mistake_in(numbers)
+
+
+def _ordinary(ordinal: int, library: Library) -> str | None:
+    if not (result := in_background(lambda: probe.wrong_result(ordinal, library), _PATIENCE_S)).done():
+        raise TimeoutError
+    return result.result()

@@ -1,0 +1,93 @@
+"""The deep doctor's test of each GPU by itself: whether its products are right, and how fast it is."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from raygpu._core.plan import CheckSettings
+from raygpu._devices.conditions import Conditions, PcieLink
+from raygpu._devices.machine import Machine
+from raygpu._devices.nvml import Card
+from raygpu._worker.checking import probe, products
+from raygpu._worker.checking.child import Answer, Job, Result, alarm, in_children
+from raygpu._worker.checking.probe import Failure
+from raygpu._worker.diagnosing import diagnosis
+from raygpu._worker.diagnosing.cuda_errors import meaning_of
+from raygpu.errors import Finding, listed
+
+_SECONDS_A_TYPE = 2.0
+_SLOW = (
+    0.75  # healthy GPUs of one model differ by up to about a tenth, and a hardware slowdown at least halves the clocks
+)
+
+
+@dataclass(frozen=True)
+class Speed:
+    teraflops: dict[str, float]
+    """By the name of the type."""
+    throttle_reasons: Sequence[str] = ()
+    link: PcieLink | None = None
+    best_link: PcieLink | None = None
+
+    @property
+    def overall(self) -> float:
+        return statistics.geometric_mean(self.teraflops.values())
+
+    @property
+    def link_text(self) -> str | None:
+        is_narrow = self.link and self.best_link and self.link.width < self.best_link.width
+        return self.link and f"{self.link}{f' of x{self.best_link.width}' if is_narrow and self.best_link else ''}"
+
+
+def of_cards(
+    machine: Machine, cards: Sequence[tuple[str, Card]], timeout_s: float
+) -> Iterator[tuple[Card, Speed | Finding]]:
+    """Test them side by side, each under the mask entry that comes with it."""
+    allowed_s = 5 * (timeout_s + _SECONDS_A_TYPE)
+    jobs = [Job(functools.partial(_stress, card, timeout_s), entry, allowed_s) for entry, card in cards]
+    for position, result in in_children(jobs):
+        card, settings = cards[position][1], CheckSettings(timeout_s=timeout_s)
+        symptoms = result.failure and diagnosis.Symptoms(result.failure, result.build, machine, card, settings)
+        yield card, diagnosis.diagnose(symptoms) if symptoms else result.figures
+
+
+def _stress(card: Card, timeout_s: float, answer: Answer) -> None:
+    build, conditions, teraflops, library = probe.build(), Conditions(card), {}, "cuBLAS"
+    answer(Result(build, Failure("hang"), is_final=False))
+    try:
+        with alarm(timeout_s):
+            dtypes = products.dtypes()
+        for dtype in dtypes:
+            with alarm(timeout_s + _SECONDS_A_TYPE):
+                wrong, teraflops[dtype] = products.multiply(dtype, _SECONDS_A_TYPE, meanwhile=conditions.sample)
+            if wrong:
+                break
+        else:
+            with alarm(timeout_s):
+                library = "cuDNN"
+                wrong = products.convolve()
+    except Exception as error:
+        first_line = str(error).strip().partition("\n")[0][:300]
+        text = f'{library} does not work. torch says: "{first_line}"'
+        answer(Result(build, Failure("kernel", str(error)) if meaning_of(str(error)) else Failure("library", text)))
+        return
+    speed = Speed(teraflops, conditions.throttle_reasons, conditions.link, conditions.best_link)
+    answer(Result(build, Failure("product", wrong) if wrong else None, figures=speed))
+
+
+def share_of_peers(speed: Speed, peers: Sequence[Speed]) -> float | None:
+    """A GPU's speed, as a share of the median of the other GPUs of its model."""
+    return speed.overall / statistics.median_high(each.overall for each in peers) if peers else None
+
+
+def if_slow(speed: Speed, share: float | None) -> Finding | None:
+    if share is None or share >= _SLOW:
+        return None
+    found = f"it multiplies matrices at {share:.0%} of the speed of the other GPUs of its model."
+    found += f" NVML's throttle reasons: {listed(speed.throttle_reasons) or 'none'}."
+    found += f" Its PCIe link: {speed.link_text}." if speed.link else ""
+    fix = "keep distributed jobs off it with exclude_device_ids, and have its cooling and its power limit looked at."
+    return Finding("slow-gpu", found, fix)
