@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 REAL_TORCHES ?= "torch==2.1.0 numpy<2" torch==2.12.1 torch
 BIN = .venv/bin
 
-.PHONY: quickstart demo test test-quick test-differential test-real-torch test-gpu lint benchmarks
+.PHONY: quickstart demo test test-ray test-quick test-differential test-real-torch test-gpu lint benchmarks
 
 quickstart: .venv/has-examples
 	$(BIN)/python examples/quickstart.py
@@ -13,8 +13,12 @@ quickstart: .venv/has-examples
 demo: .venv/has-examples
 	XDG_STATE_HOME=$$(mktemp -d) $(BIN)/python tests/gpusim/bin/gpusim --gpus 4 -- $(BIN)/python examples/healing_sweep.py
 
+# Ray's tests leave a core idle much of the time, so the rest run beside them.
 test: .venv/has-test
-	$(BIN)/python -m pytest
+	$(MAKE) --jobs=2 --output-sync --no-print-directory test-ray test-quick
+
+test-ray: .venv/has-test
+	$(BIN)/python -m pytest -m ray
 
 test-quick: .venv/has-test
 	$(BIN)/python -m pytest -m "not ray"
