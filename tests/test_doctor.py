@@ -116,7 +116,8 @@ def test_a_terminal_gets_progress_and_colour_unless_it_is_unwanted(sim, no_color
     assert (b"\x1b[32m" in shown) == (not no_color)
 
 
-@pytest.mark.parametrize("left_behind", [False, True], ids=["given", "auto"])
+# "auto" would find the cluster of a test that runs beside it, so that case takes its turn among Ray's tests.
+@pytest.mark.parametrize("left_behind", [False, pytest.param(True, marks=pytest.mark.ray)], ids=["given", "auto"])
 def test_an_address_where_nothing_listens_is_named(tmp_path, left_behind):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

@@ -6,18 +6,20 @@ import re
 import subprocess
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import ray.train
 from sweep_model import Gpu, Model, Trial
 from test_doctor import column, doctor
 from test_tune import tuner
-from workloads import nothing_is_reserved, side_by_side, train_loop
+from workloads import nothing_is_reserved, side_by_side, train_loop, until
 
 import raygpu
 from raygpu import Finding
 from raygpu._devices import history, nvml
 from raygpu._devices.idle import Claims
+from raygpu._placement import inventory
 
 FAULT = Finding("device-fault", "it is hot.", "")
 
@@ -58,6 +60,33 @@ def test_a_history_that_is_damaged_or_unwritable_harms_nothing(sim, damage):
     assert (column(doctor("--json"), "recent_faults")[0], history.has_suspects()) == ([], False)
     history.add(uuid, FAULT)
     assert len(history.recent(uuid)) == (damage is not None)
+
+
+def test_a_folder_that_hangs_is_waited_for_once(sim, monkeypatch):
+    reads = []
+    monkeypatch.setattr(history, "_PATIENCE_S", 0.1)
+    monkeypatch.setattr(history, "_read", lambda path: (reads.append(path), time.sleep(60)))
+    assert [history.recent(f"GPU-{n}") for n in range(16)] == [()] * 16
+    until(lambda: reads)
+    assert len(reads) == 1
+
+
+@pytest.mark.parametrize(
+    ("other", "is_heeded"),
+    [(False, True), (ray.exceptions.OutOfMemoryError(""), False), (ray.exceptions.GetTimeoutError(), False)],
+)
+def test_a_node_that_does_not_answer_is_not_waited_for_on_account_of_history(monkeypatch, other, is_heeded):
+    def get(answer, timeout):
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    monkeypatch.setattr(inventory, "call_on", lambda node_id, _: {"a": True, "b": other}[node_id])
+    monkeypatch.setattr(ray, "get_runtime_context", lambda: SimpleNamespace(get_node_id=lambda: "head"))
+    monkeypatch.setattr(ray, "wait", lambda futures, **_: (futures, []))
+    monkeypatch.setattr(ray, "cancel", lambda *_, **__: None)
+    monkeypatch.setattr(ray, "get", get)
+    assert inventory.has_suspects(["a", "b"]) == is_heeded
 
 
 def test_the_doctor_shows_past_faults_and_who_holds_a_gpu_and_since_when(sim):

@@ -5,6 +5,7 @@ import ctypes
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -15,8 +16,9 @@ from raygpu import GpuCheckError
 from raygpu._core.events import Failed
 from raygpu._core.plan import CheckSettings, Plan
 from raygpu._devices.machine import Machine
+from raygpu._worker import work
 from raygpu._worker.checking import driver_api, probe, results
-from raygpu._worker.context import context
+from raygpu._worker.context import Passed, context
 from raygpu._worker.watching.monitor import Monitor
 
 
@@ -119,3 +121,65 @@ def test_the_kernel_is_prepared_anew_after_a_library_has_reset_the_device(sim):
     registered.clear()
     monitor.check_result()
     assert (registered, events) == ({ctypes.addressof(results._resident[0]._numbers)}, [])
+
+
+def test_a_kernel_that_cannot_be_loaded_yet_holds_up_one_result_and_checks_later_ones(sim, monkeypatch):
+    queue_is_empty, load = threading.Event(), driver_api.load_kernel
+    monitor, events = monitored()
+    monkeypatch.setattr(driver_api, "load_kernel", lambda held: queue_is_empty.wait() and load(held))
+    monkeypatch.setattr(results, "_PATIENCE_S", 0.2)
+    monitor.check_result()
+    monkeypatch.setattr(results, "_PATIENCE_S", 3600)
+    monitor.check_result()
+    assert events == []
+    queue_is_empty.set()
+    results._resident[0]._loading.result()
+    sim.change(0, kernel="wrong_result")
+    with pytest.raises(GpuCheckError):
+        monitor.check_result()
+
+
+def test_the_kernel_is_loaded_before_the_users_code_runs(sim, monkeypatch):
+    monitor, events = monitored()
+    monitor.start()
+    monitor.stop()
+    monkeypatch.setattr(driver_api, "load_kernel", pytest.fail)
+    monitor.check_result()
+    assert (results._has_been_right, failures(events)) == ({0: True}, [])
+
+
+@pytest.mark.parametrize("code", [2, 999], ids=["out of memory", "unknown error"])
+def test_an_error_that_passes_leaves_the_check_on(sim, monkeypatch, code):
+    def fail(*_):
+        raise driver_api.DriverError(f"CUDA Error {code}: {'out of memory' if code == 2 else 'unknown error'}", code)
+
+    monitor, _ = monitored()
+    with monkeypatch.context() as patch:
+        patch.setattr(driver_api, "load_kernel", fail)
+        monitor.check_result()
+    monitor.check_result()
+    assert results._has_been_right == {0: code == 2}
+    sim.change(0, kernel="wrong_result")
+    with pytest.raises(GpuCheckError):
+        monitor.check_result()
+
+
+def test_its_calls_are_relaxed_towards_the_graph_captures_of_other_threads(sim):
+    def mode():
+        driver_api.call("cuThreadExchangeStreamCaptureMode", ctypes.byref(found := ctypes.c_int()))
+        return found.value
+
+    driver_api.start()
+    with driver_api.on(0):
+        pass
+    assert mode() == 0
+    with driver_api.on(0):
+        assert mode() == 2
+
+
+def test_a_checkpoint_that_is_saved_after_the_last_step_is_checked_too(sim):
+    context.passed = Passed(Plan(1), monitor=monitored()[0])
+    work.finish("finished")
+    sim.change(0, kernel="wrong_result")
+    with pytest.raises(GpuCheckError):
+        work.check_result(is_checkpoint=True)

@@ -242,6 +242,19 @@ def test_a_data_actor_is_ended_at_the_batch_at_which_its_gpu_goes_bad(sim, clust
     assert (len(notes(log)) - notes(log).count("10"), len(sim.cards("compute", op="arange"))) == (1, 3)
 
 
+def test_a_task_yields_no_more_once_a_retest_has_found_a_fault_that_the_small_kernel_misses(sim, cluster):
+    def items():
+        yield total()
+        spoil(kernel="wrong_product", ecc_uncorrected=2, xids=[48])
+        for _ in range(600):
+            time.sleep(0.1)
+            yield total()
+
+    raygpu.init(guard_tasks=True)
+    with pytest.warns(RayGpuWarning, match="device-fault"), pytest.raises(RayGpuError, match="computes wrongly"):
+        [ray.get(each) for each in gpu_task(items).remote()]
+
+
 def test_a_gpu_that_dies_under_an_actor_is_named_though_the_script_ends_at_once(sim, cluster):
     raygpu.init(guard_tasks=True)
     actor = ray.remote(num_gpus=1)(Model).remote()

@@ -12,9 +12,10 @@ import re
 import time
 import uuid as uuids
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from raygpu._devices.background import in_background
 from raygpu._devices.sizes import rough_time
@@ -28,6 +29,9 @@ _PATIENCE_S = 2.0  # the folder may be on a network file system that hangs
 _BY_CHANCE, _TOO_OFTEN = ("no-device", "cuda-error", "check-timeout"), 3
 CODES = ("device-fault", *_BY_CHANCE)
 """The others say nothing about a particular GPU."""
+
+_late: list[Future[Any]] = []
+"""Calls that have not returned in time. The folder is left alone until they have."""
 
 
 @dataclass(frozen=True)
@@ -61,8 +65,13 @@ def add(uuid: str | None, finding: Finding) -> None:
 
 
 def _harmlessly(call: Callable[[], _T]) -> _T | None:
+    _late[:] = [each for each in _late if not each.done()]
+    if _late:
+        return None
     with contextlib.suppress(Exception):
-        return in_background(call, _PATIENCE_S).result(0)
+        if not (result := in_background(call, _PATIENCE_S)).done():
+            _late.append(result)
+        return result.result(0)
     return None
 
 

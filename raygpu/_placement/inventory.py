@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import ray
 
@@ -19,7 +20,7 @@ from raygpu._ray.shipping import call_on
 from raygpu._worker.checking import numbering
 from raygpu.errors import listed
 
-_NOTICE_S, _HISTORY_S = 30, 3
+_NOTICE_S, _HISTORY_S, _WORKER_START_S = 30, 3, 10
 
 
 @dataclass(frozen=True)
@@ -42,14 +43,25 @@ def look(gpu_count: int) -> NodeCards:
 
 
 def has_suspects(node_ids: Collection[str]) -> bool:
-    """Whether the history of any of these nodes has a GPU to take last. A node that is slow to answer has none."""
+    """Whether the history of any of these nodes has a GPU to take last.
+
+    It is False if any node is slow to answer or fails to, as history is no reason to wait for a survey of that node.
+    """
     here = ray.get_runtime_context().get_node_id()
-    if here in node_ids and history.has_suspects():
-        return True
+    found = here in node_ids and history.has_suspects()
     futures = [call_on(each, history.has_suspects) for each in node_ids if each != here]
-    if futures:
-        ray.wait(futures, num_returns=len(futures), timeout=_HISTORY_S)
-    return any(map(_result, futures))
+    if not futures:
+        return found
+    early = ray.wait(futures, num_returns=len(futures), timeout=_HISTORY_S)[0]
+    if found := any([found, *map(_history_in, early)]):
+        ray.wait(futures, num_returns=len(futures), timeout=_WORKER_START_S)
+    return None not in [_history_in(each) for each in futures] and found
+
+
+def _history_in(future: Any) -> bool | None:
+    with contextlib.suppress(ray.exceptions.RayError):
+        return cast("bool | None", _result(future))
+    return None
 
 
 def survey(gpu_counts: Mapping[str, int], timeout_s: float) -> dict[str, NodeCards | None]:

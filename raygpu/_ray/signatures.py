@@ -42,6 +42,7 @@ PARAMETERS = {
     "_ResourceUpdater.get_num_gpus": "",
     "get_fs_and_path": "storage_path storage_filesystem",
     "FunctionTrainable._trainable_func": "config",
+    "_TrainSession.report": "metrics checkpoint",
     "DataParallelTrainer.fit": "",
     "TuneController.step": "",
     "TuneController.add_trial": "trial",

@@ -59,6 +59,7 @@ class Guard:
         """`retries` are the user's max_retries or max_restarts."""
         self._label, self._retries, self._uses_torch, self._is_actor = label, retries, uses_torch, is_actor
         self._pid, self._start = os.getpid(), time.time()
+        self._read_instructions_at = self._start
         self._repeats: _Checked | None = None
         self._check: Check | None = None
         self._error: RayGpuError | None = None
@@ -102,9 +103,7 @@ class Guard:
     # Before the user's code.
 
     def _begin(self) -> None:
-        here, mailbox = ray.get_runtime_context(), to_driver.mailbox()
-        stored = store.get_bytes(to_driver.INSTRUCTIONS)
-        told = pickle.loads(stored) if stored else Instructions(Plan(1, "ahead", tuple(job.of_job().limits)))
+        here, mailbox, told = ray.get_runtime_context(), to_driver.mailbox(), _instructions()
         bad_ids = {ray_id for node_id, ray_id in told.bad_gpus if mailbox and node_id == here.get_node_id()}
         tie = reuse.tie(self._label, told.plan, bad_ids, has_retry=self._has_retry)
         if tie.error:
@@ -227,9 +226,16 @@ class Guard:
     def check_result(self) -> None:
         if self._error:
             raise self._error
-        if faults := self._faults_of_result():
+        if (faults := self._faults_of_result()) or self._is_blamed():
             self._may_end_process = self._is_data
             self._settle(faults)
+
+    def _is_blamed(self) -> bool:
+        """A retest may have found a fault that the small kernel misses."""
+        if self._check is None or time.time() - self._read_instructions_at < _CHECK_EVERY_S:
+            return False
+        self._read_instructions_at = time.time()
+        return self._check.key in _instructions().blamed
 
     def _faults_of_result(self) -> list[Fault]:
         if (check := self._check) is None or (passed := worker_context.passed) is None:
@@ -256,7 +262,7 @@ class Guard:
         if (check := self._check) is None or (passed := worker_context.passed) is None:
             return
         events: list[WorkerEvent] = []
-        faults = [] if error else self._faults_of_result()
+        faults, is_blamed = ([], False) if error else (self._faults_of_result(), self._is_blamed())
         self._may_end_process = self._is_data
         if self._repeats and (mailbox := to_driver.mailbox()):
             again = replace(check, key=uuid.uuid4().hex, start=self._start, check_s=0)
@@ -264,7 +270,8 @@ class Guard:
             mailbox.post_without_waiting(
                 FROM_WORKERS, Repeated(again, self._label, time.time(), has_used, bool(error or faults))
             )
-        outcome: Outcome = "failed" if faults or isinstance(error, Exception) else "stopped" if error else "finished"
+        has_failed = faults or is_blamed or isinstance(error, Exception)
+        outcome: Outcome = "failed" if has_failed else "stopped" if error else "finished"
         tries_card = bool(error) or passed.plan.mode == "subprocess"
         work.finish(
             outcome, conclusive=not (error or faults or self._if_long), tries_card=tries_card, tell=events.append
@@ -275,13 +282,19 @@ class Guard:
         if wrong := [each for each in events if isinstance(each, Failed) and each.computed_wrongly and not error]:
             finding = Finding("device-fault", f"{COMPUTES_WRONGLY}: {wrong[0].text}.", REPORT_CARD, phase="end")
             faults.append(fault_at(finding, check.node, check.devices))
-        if faults or (self._is_data and passed.monitor and passed.monitor.suspects_card):
+        is_suspect = passed.monitor is not None and passed.monitor.suspects_card
+        if faults or is_blamed or (is_suspect and (self._is_data or not error)):
             self._settle(faults)
-        elif passed.monitor and passed.monitor.suspects_card:  # the error is the user's to see
+        elif is_suspect:  # the error is the user's to see
             self._ask(())
         elif not error:
             until = self._repeats.until if self._repeats else self._start + _CHECK_EVERY_S
             context.short_call = _Checked(self._label, ray.get_gpu_ids(), check, until)
+
+
+def _instructions() -> Instructions:
+    stored = store.get_bytes(to_driver.INSTRUCTIONS)
+    return pickle.loads(stored) if stored else Instructions(Plan(1, "ahead", tuple(job.of_job().limits)))
 
 
 def _allocations(check: Check) -> int:

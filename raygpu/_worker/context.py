@@ -26,6 +26,8 @@ class Passed:
     monitor: Monitor | None = None
     task_id: str | None = None
     """Set where the check holds for one task only, as Ray may give this process other work afterwards."""
+    ended_monitor: Monitor | None = None
+    """Once the work has ended, as Tune may still save a trial after its last step."""
 
 
 @dataclass

@@ -18,8 +18,8 @@ def call(**options: bool) -> Call:
 
 def check_result(*, is_checkpoint: bool = False) -> None:
     """Call this before a result leaves the worker. It raises `device-fault` if the result must be withheld."""
-    if context.passed and context.passed.monitor:
-        context.passed.monitor.check_result(is_checkpoint=is_checkpoint)
+    if context.passed and (monitor := context.passed.monitor or context.passed.ended_monitor):
+        monitor.check_result(is_checkpoint=is_checkpoint)
 
 
 def asked_for_checkpoint() -> None:
@@ -32,7 +32,7 @@ def finish(
 ) -> None:
     """The work that the last check was for has ended."""
     if (passed := context.passed) and passed.monitor:
-        context.passed = replace(passed, monitor=None)
+        context.passed = replace(passed, monitor=None, ended_monitor=passed.monitor)
         passed.monitor.finish(outcome, conclusive=conclusive, tries_card=tries_card, tell=tell)
         context.suspects_card |= passed.monitor.suspects_card
 

@@ -47,6 +47,9 @@ class Attempts:
     def cards(self) -> set[CardKey]:
         return {card for worker in self._session.running.all() for card in worker.cards}
 
+    def blamed(self) -> frozenset[str]:
+        return frozenset(key for key, each in self._by_key.items() if self._session.recovery.has_cause(each.launch))
+
     def is_being_tested(self, key: str) -> bool:
         """Whether an error of this attempt's has put its GPUs in doubt, and the kernel has yet to decide."""
         return key in self._by_key and self._session.recovery.is_pending(self._by_key[key].launch)

@@ -52,7 +52,8 @@ class Guard:
 
     @property
     def instructions(self) -> Instructions:
-        return Instructions(replace(self._plan, limits=self._cluster.gpus.named_limits), self._health.bad)
+        plan = replace(self._plan, limits=self._cluster.gpus.named_limits)
+        return Instructions(plan, self._health.bad, self._attempts.blamed())
 
     @property
     def is_waited_for(self) -> bool:

@@ -95,6 +95,8 @@ class Instructions:
 
     plan: Plan
     bad_gpus: frozenset[CardKey] = frozenset()
+    blamed: frozenset[str] = frozenset()
+    """The plan keys of running calls whose GPU has been found faulty. The driver never ends those itself."""
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,8 @@ PTX = b"""
 """
 _driver = functools.cache(libcuda.load)
 _INTEGRATED = 18  # CU_DEVICE_ATTRIBUTE_INTEGRATED
+_RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+OUT_OF_MEMORY = 2
 _CANNOT_COMPILE = (209, 218, 221, 222, 223)  # the card is too old, or the driver's compiler is missing or turned off
 
 
@@ -93,10 +95,13 @@ def make_context(ordinal: int) -> c_void_p:
 
 @contextlib.contextmanager
 def on(ordinal: int) -> Iterator[None]:
+    """In CUDA's default mode, a call from this thread would spoil a graph that another thread is capturing."""
     call("cuCtxPushCurrent_v2", make_context(ordinal))
+    _tidy("cuThreadExchangeStreamCaptureMode", byref(mode := c_int(_RELAXED_CAPTURE)))
     try:
         yield
     finally:
+        _tidy("cuThreadExchangeStreamCaptureMode", byref(mode))
         _tidy("cuCtxPopCurrent_v2", byref(c_void_p()))
 
 

@@ -10,8 +10,10 @@ import contextlib
 import ctypes
 import mmap
 import time
+from concurrent.futures import Future
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
+from raygpu._devices.background import in_background
 from raygpu._worker.checking import driver_api
 from raygpu._worker.checking.driver_api import DriverError, call
 
@@ -29,12 +31,28 @@ class ResidentKernel:
         self._address, self._stream = c_uint64(), c_void_p()
         self._kernel: c_void_p | None = None
         self._is_running = False
+        self._loading: Future[None] | None = None
+
+    def prepare(self, patience_s: float) -> bool:
+        """Returns whether the kernel is ready. Raises DriverError.
+
+        Loading it may wait for all queued kernels. One of those may be a collective that waits for this very result.
+        """
+        if self._loading is None:
+            if self._is_loaded():
+                return True
+            self._loading = in_background(self._load, patience_s)
+        if not self._loading.done():
+            return False
+        loading, self._loading = self._loading, None
+        loading.result()
+        return True
 
     def compute(self, patience_s: float) -> list[int] | None:
         """n * 3 + 1 for each n, or None if the GPU has not got round to it in time. Raises DriverError."""
+        if not self.prepare(patience_s):
+            return None
         with driver_api.on(self._ordinal):
-            if not self._is_prepared():
-                self._prepare()
             if self._is_running and not self._has_ended(0):  # so only one result waits for a GPU that is stuck
                 return None
             self._numbers[:] = [*range(_THREADS)]
@@ -43,23 +61,26 @@ class ResidentKernel:
             self._is_running = not self._has_ended(patience_s)
             return None if self._is_running else list(self._numbers)
 
-    def _is_prepared(self) -> bool:
+    def _is_loaded(self) -> bool:
         """A library that resets the device takes the page's mapping with it, and the kernel and the stream."""
         try:
-            call("cuMemHostGetDevicePointer_v2", byref(self._address), self._numbers, 0)
+            with driver_api.on(self._ordinal):
+                call("cuMemHostGetDevicePointer_v2", byref(self._address), self._numbers, 0)
         except DriverError as error:
             if error.code != _INVALID_VALUE:
                 raise
             return False
         return True
 
-    def _prepare(self) -> None:
-        self._kernel, self._is_running = driver_api.load_kernel(contextlib.ExitStack()), False
-        if self._kernel is None:
-            raise DriverError("the driver cannot compile the kernel")
-        call("cuStreamCreate", byref(self._stream), _NON_BLOCKING)
-        call("cuMemHostRegister_v2", self._numbers, c_size_t(mmap.PAGESIZE), _MAP_TO_DEVICE)
-        call("cuMemHostGetDevicePointer_v2", byref(self._address), self._numbers, 0)
+    def _load(self) -> None:
+        with driver_api.on(self._ordinal), contextlib.ExitStack() as unless_done:
+            self._kernel, self._is_running = driver_api.load_kernel(unless_done), False
+            if self._kernel is None:
+                raise DriverError("the driver cannot compile the kernel")
+            call("cuStreamCreate", byref(self._stream), _NON_BLOCKING)
+            call("cuMemHostRegister_v2", self._numbers, c_size_t(mmap.PAGESIZE), _MAP_TO_DEVICE)
+            unless_done.pop_all()
+            call("cuMemHostGetDevicePointer_v2", byref(self._address), self._numbers, 0)
 
     def _has_ended(self, patience_s: float) -> bool:
         start = time.monotonic()

@@ -43,18 +43,26 @@ class ResultCheck:
     """Why results are withheld. Once it is set, that is for good."""
     _has_broken_context: bool = False
 
+    def prepare(self) -> None:
+        """Load the kernel now, while none of the user's is queued on the GPU."""
+        if self.plan.mode == "worker" and (devices := self._with_context()) and driver_api.is_available():
+            with _lock, contextlib.suppress(driver_api.DriverError, AttributeError):
+                for each in devices:
+                    _kernel_on(each.ordinal).prepare(_PATIENCE_S)
+
     def before_result(self, *, is_checkpoint: bool = False) -> Failed | None:
-        if self.plan.mode == "off" or self.fault or self._has_broken_context:
+        if self.plan.mode == "off" or self.fault:
             return None
-        devices = self._with_context()
-        if (
-            not devices
-        ):  # the work may be in children. A check from outside takes a second, which a checkpoint is worth.
+        devices, was_broken, self._has_broken_context = self._with_context(), self._has_broken_context, False
+        if not devices:
+            # The work may be in children. A check from outside takes a second, which a checkpoint is worth.
             is_due = is_checkpoint and self.plan.mode == "subprocess" and self.may_have_used_gpu()
             failed = self._in_children("run") if is_due else None
         elif (failed := self._in_process(devices, "run")) and not (failed.computed_wrongly or failed.names_hardware):
             # The code may have broken its own context and caught the error, and plain Ray would let it report that.
             self._has_broken_context = True
+            if was_broken:  # it has been told, and tested from outside
+                return None
             if not (self.shows_fatal_sign() or self._in_children("run")):
                 return failed
         if failed is None:
@@ -113,13 +121,18 @@ def _wrong_result(ordinal: int) -> str | None:
         statistics = allocator.statistics(ordinal)
         return _ordinary(ordinal, "torch") if statistics is None or statistics.allocated_peak else None
     if ordinal not in _has_been_right:
-        _resident[ordinal] = _resident.get(ordinal) or ResidentKernel(ordinal)
-        with contextlib.suppress(driver_api.DriverError, AttributeError):
-            if not _wrong_in(_resident[ordinal]):
-                _has_been_right[ordinal] = True
-                return None
-        _has_been_right[ordinal] = False
-    return _ordinary(ordinal, "driver")
+        try:
+            _has_been_right[ordinal] = not _wrong_in(_kernel_on(ordinal))
+        except (driver_api.DriverError, AttributeError) as error:
+            if getattr(error, "code", None) != driver_api.OUT_OF_MEMORY:  # there may be room the next time
+                _has_been_right[ordinal] = False
+    return None if _has_been_right.get(ordinal) else _ordinary(ordinal, "driver")
+
+
+def _kernel_on(ordinal: int) -> ResidentKernel:
+    if ordinal not in _resident:
+        _resident[ordinal] = ResidentKernel(ordinal)
+    return _resident[ordinal]
 
 
 def _wrong_in(kernel: ResidentKernel) -> str | None:

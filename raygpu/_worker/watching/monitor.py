@@ -81,6 +81,7 @@ class Monitor:
 
     def start(self) -> None:
         if self._check.devices:
+            self.results.prepare()
             if self._plan.watch_use:
                 self._meter.look()
             _watch_threads()

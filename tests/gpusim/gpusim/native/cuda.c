@@ -192,6 +192,13 @@ int cuLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsigned gr
                    unsigned z, unsigned shared, void *stream, void **parameters, void **extra) {
     return in_python(__func__, (Word)function, x, (Word)parameters, (Word)stream);
 }
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+    static __thread int current;
+    int earlier = current;
+    current = *mode;
+    *mode = earlier;
+    return OK;
+}
 int cuStreamCreate(void **out, unsigned flags) IN_PYTHON(out, 0, 0)
 int cuStreamQuery(void *stream) IN_PYTHON(stream, 0, 0)
 int cuMemHostRegister_v2(void *address, size_t size, unsigned flags) IN_PYTHON(address, 0, 0)
