@@ -68,6 +68,9 @@ LATER = [
         "administrator",
     ),
     ({"gpus": [{"needs_reset": True, **HOLDER}]}, "device-busy", "pid 4242", "idle"),
+    ({"gpus": [{"compute_mode": "exclusive_process", "recovery_action": 1, **HOLDER}]}, "device-busy", "4242", "idle"),
+    ({"gpus": [{"init": {"error": 100}, "recovery_action": 1}]}, "device-fault", "reset the GPU", "administrator"),
+    ({"gpus": [{"init": {"error": 999}, "recovery_action": 1}]}, "device-fault", "reset the GPU", "administrator"),
     ({"gpus": [HOLDER]}, "low-memory", "pid 4242", "memory_wait_s"),
     ({"gpus": [{"memory_mib": 4096}]}, "low-memory", "4.0 GiB in all", "lower gpu_memory"),
 ]
@@ -116,9 +119,29 @@ def test_the_check_computes_and_leaves_nothing_but_the_context(sim):
     assert nvml.inventory().cards[0].holders[0].used == 100 * MIB
 
 
+def numa_node_caches(monkeypatch, mib):
+    with open("meminfo", "w") as file:
+        file.write(f"Node 1 MemUsed: 0 kB\nNode 1 FilePages:      {mib * 1024} kB\n")
+    monkeypatch.setattr(nvml, "_NUMA_MEMORY", "meminfo")
+
+
+def test_unified_memory_that_is_no_page_cache_is_in_use_though_no_process_is_listed(sim, monkeypatch):
+    numa_node_caches(monkeypatch, 1000)
+    sim.machine([{"unified_memory": "numa", "page_cache_mib": 15000}])
+    assert "does not list" in why_busy(nvml.inventory().cards[0])
+
+
+@pytest.mark.parametrize("card", [{"total": 2**36, "free": 2**30}, {"compute_mode": "unknown"}])
+def test_a_gpu_that_refuses_a_process_is_not_called_broken_on_missing_data(sim, card):
+    failure = Failure("kernel", "CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+    symptoms = diagnosis.Symptoms(failure, Build(), Machine.here(None), Card(0, uuid="GPU-0", **card))
+    assert diagnosis.diagnose(symptoms).code == "device-busy"
+
+
 @pytest.mark.parametrize("library", ["torch", "driver"])
 @pytest.mark.parametrize("kind", ["integrated", "numa"])
-def test_the_page_cache_in_unified_memory_is_free(sim, kind, library):
+def test_the_page_cache_in_unified_memory_is_free(sim, monkeypatch, kind, library):
+    numa_node_caches(monkeypatch, 15000)
     sim.machine([{"unified_memory": kind, "page_cache_mib": 15000}])
     check = cuda_check(CheckSettings(1000 * MIB, library=library))
     assert why_busy(check.devices[0].card) is None

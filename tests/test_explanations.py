@@ -58,6 +58,7 @@ TEXTS = {
         "CUDARuntimeError: cudaErrorMemoryAllocation: out of memory",
         "CudaAPIError: [2] Call to cuMemAlloc results in CUDA_ERROR_OUT_OF_MEMORY",
         "RuntimeError: Triton Error [CUDA]: out of memory",
+        "LightGBMError: [CUDA] out of memory /src/cuda/cuda_utils.hu 40",
         "RuntimeError: cuda runtime error (2) : out of memory at THCStorage.cu:58",
         "RuntimeError: HIP out of memory. Tried to allocate 2.00 GiB",
         "RuntimeError: CUDA failed with error out of memory",

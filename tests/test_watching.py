@@ -124,6 +124,14 @@ def compiles(sim, kept):
     thread.join()
 
 
+def waits_for_a_stale_build_lock(sim, kept):
+    from torch.utils.file_baton import FileBaton
+
+    scope = {"__name__": "torch.utils.cpp_extension", "baton": FileBaton(".")}
+    exec("def _jit_compile(): baton.wait()", scope)
+    scope["_jit_compile"]()
+
+
 def polls_without_the_card(sim, kept):
     os.stat(".")
 
@@ -136,6 +144,7 @@ def polls_without_the_card(sim, kept):
         (compiles, False),
         (hangs_in_a_kernel, True),
         (hangs_beside_a_child, True),
+        (waits_for_a_stale_build_lock, True),
         (polls_without_the_card, True),
     ],
 )
@@ -248,6 +257,7 @@ def test_a_process_that_only_has_a_workers_pid_is_left_alone(sim):
         ({"kernel": "launch_failure"}, False, [("cuda-error", True)]),
         ({"kernel": "hang"}, False, [("check-timeout", True)]),
         ({"kernel": "hang", "foreign": [{"mib": 500}]}, False, [("device-busy", False)]),
+        ({"kernel": "hang", "recovery_action": 1, "foreign": [{"mib": 500}]}, False, [("check-timeout", True)]),
         ({"kernel": "ecc", "foreign": [{"mib": 15000}]}, True, [("low-memory", False)]),
     ],
 )

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from raygpu.errors import Finding, listed
 
+WRONG_SUMS = "its sums came out wrong."
+
 
 class AllReduce(NamedTuple):
     error: str | None = None
@@ -39,19 +41,22 @@ class Links:
     pair: tuple[str, str] | None = None
     remedy: Remedy | None = None
     tried: Sequence[Remedy] = ()
+    first_error: str | None = None
+    """Of an all-reduce that worked when it was repeated."""
 
     @property
     def finding(self) -> Finding | None:
         if self.all_reduce.error is None:
             return None
         found = f"an all-reduce between {listed(self.members, 16)} failed: {self.all_reduce.error}"
-        if len(self.members) > 2:
+        if len(self.members) > 2 and (self.pair or self.remedy or self.tried):
             found += " It fails between {} and {} alone.".format(*self.pair) if self.pair else " Each pair works alone."
         if self.remedy:
             fix = f"export {self.remedy} before Ray starts, on every node. {self.remedy.cause}"
             return Finding("broken-link", f"{found} It works with {self.remedy}.", fix)
         fix = "run again with NCCL_DEBUG=INFO and NCCL_DEBUG_FILE=nccl.%p.log, and show the administrator those logs."
-        return Finding("broken-link", f"{found} None of these helps: {listed(self.tried, 12, '; ')}.", fix)
+        found += f" None of these helps: {listed(self.tried, 12, '; ')}." if self.tried else " A repeat worked."
+        return Finding("broken-link", found, fix)
 
 
 def examine(members: Sequence[str], attempt: Attempt, remedies: Sequence[Remedy], tell: Callable[[str], None]) -> Links:
@@ -65,8 +70,11 @@ def examine(members: Sequence[str], attempt: Attempt, remedies: Sequence[Remedy]
         tell("looking for the pair")
         if pair := next((p for p, each in zip(pairs, attempt(pairs, {}), strict=True) if each.error), None):
             break
-    if pair is None and (again := attempt([everyone], {})[0]).error is None:  # so no setting gets the credit for chance
-        return Links(members, again)
+    # It has to fail twice, so that no pair gets the blame, and no setting the credit, for chance or for a cold start.
+    if pair and attempt([pair], {})[0].error is None:
+        pair = None
+    if pair is None and (again := attempt([everyone], {})[0]).error is None:
+        return Links(members, whole) if whole.error == WRONG_SUMS else Links(members, again, first_error=whole.error)
     names = (members[pair[0]], members[pair[1]]) if pair else None
     for remedy in remedies:
         tell(f"trying {remedy}")

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import time
 from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from raygpu._devices.background import in_background
@@ -35,7 +37,8 @@ _UNINITIALIZED, _NOT_FOUND, GPU_IS_LOST, _UNKNOWN = 1, 6, 15, 999
 _RECOVERY_ACTION_FIELD = 230
 _RECOVERY_ACTIONS = {1: "reset the GPU", 2: "reboot the node", 3: "drain peer traffic", 4: "drain and reset"}
 _STATES: dict[int, DriverState] = {9: "not-loaded", 12: "absent", 18: "mismatch"}
-_MODES = {2: "prohibited", 3: "exclusive"}
+_NUMA_MEMORY = "/sys/devices/system/node/node{}/meminfo"
+_MODES = {0: "default", 2: "prohibited", 3: "exclusive"}
 _NEWEST_NAMES = ("nvmlMemory_v2", "nvmlDeviceGetMPSComputeRunningProcesses", "nvmlDeviceGetMigMode")
 
 _ANSWER_S = 2.0
@@ -303,8 +306,9 @@ def _described(card: Card, handle: Any) -> Card:
     holders = tuple(dict.fromkeys(_holders(processes(handle))))
     displays = _holders(query(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle))
     page_cache = 0
-    if sizes and _is_numa_node(handle):
-        page_cache = max(sizes.used - sum(each.used or 0 for each in {*holders, *displays}), 0)
+    if sizes and (numa_node := _numa_node(handle)) is not None:
+        unlisted = max(sizes.used - sum(each.used or 0 for each in {*holders, *displays}), 0)
+        page_cache = _file_pages(numa_node, at_most=unlisted)
     mig_now, _ = query(pynvml.nvmlDeviceGetMigMode, handle) or (0, 0)
     return replace(
         card,
@@ -316,7 +320,7 @@ def _described(card: Card, handle: Any) -> Card:
         page_cache=page_cache,
         recovery_action=recovery_action(handle),
         capability=query(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
-        compute_mode=_MODES.get(query(pynvml.nvmlDeviceGetComputeMode, handle), "default"),
+        compute_mode=_MODES.get(query(pynvml.nvmlDeviceGetComputeMode, handle), "unknown"),
         ecc_errors=ecc_errors(handle),
         mig=bool(mig_now),
         holders=holders,
@@ -324,9 +328,17 @@ def _described(card: Card, handle: Any) -> Card:
     )
 
 
-def _is_numa_node(handle: Any) -> bool:
+def _numa_node(handle: Any) -> int | None:
     call = getattr(pynvml, "nvmlDeviceGetNumaNodeId", None)  # nvidia-ml-py has it from 12.550 on
-    return call is not None and query(call, handle) is not None
+    return None if call is None else query(call, handle)
+
+
+def _file_pages(numa_node: int, at_most: int) -> int:
+    """In bytes. Linux tells them apart from the memory of processes that a container is not shown."""
+    with contextlib.suppress(OSError):
+        if found := re.search(r"FilePages:\s*(\d+) kB", Path(_NUMA_MEMORY.format(numa_node)).read_text()):
+            return min(int(found[1]) * 1024, at_most)
+    return at_most
 
 
 def _holders(entries: list[Any] | None) -> tuple[Holder, ...]:

@@ -36,7 +36,8 @@ def _links_data(links: Links | None) -> dict[str, Any] | None:
     if links is None:
         return None
     setting = links.remedy and dict(links.remedy.variables)
-    return {"members": links.members, **links.all_reduce._asdict(), "failing_pair": links.pair, "works_with": setting}
+    search = {"first_error": links.first_error, "failing_pair": links.pair, "works_with": setting}
+    return {"members": links.members, **links.all_reduce._asdict(), **search}
 
 
 def _speed_data(row: Row) -> dict[str, Any] | None:
@@ -157,6 +158,8 @@ def _show_links(out: Console, links: Links | None) -> None:
     if links and (figures := links.all_reduce).error is None:
         text = f"the first took {figures.first_s:.1f} s, and then {figures.gigabytes_a_second:.2f} GB/s"
         show(out, f"All-reduce between {listed(links.members, 16)}: {text}.\n")
+        if links.first_error:
+            show(out, f"That was a repeat, as an earlier one failed: {links.first_error}\n", "yellow")
 
 
 def _show_history(out: Console, health: NodeHealth) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raygpu._core.links import AllReduce, Links, Remedy, examine
+from raygpu._core.links import WRONG_SUMS, AllReduce, Links, Remedy, examine
 from raygpu._devices.sizes import MIB, rough_size
 from raygpu._worker.checking import probe
 from raygpu._worker.checking.child import Answer, Job, Result, alarm, in_children
@@ -38,7 +38,13 @@ class Ranks:
 
 
 def limit_s(timeout_s: float, *, is_pair: bool) -> float:
-    return min(timeout_s, _PAIR_S) if is_pair else timeout_s
+    return max(min(timeout_s, _PAIR_S), timeout_s / 2) if is_pair else timeout_s
+
+
+def has_nccl() -> bool:
+    import torch.distributed as dist
+
+    return bool(dist.is_available() and dist.is_nccl_available())
 
 
 def run(groups: Sequence[Ranks], variables: Mapping[str, str], timeout_s: float) -> list[AllReduce]:
@@ -73,7 +79,9 @@ def _outcome(result: Result, timeout_s: float) -> AllReduce:
         figures: AllReduce = result.figures
         return figures
     if result.failure.stage == "hang":
-        return AllReduce(f"it did not finish within {timeout_s:g} s.")
+        return AllReduce(
+            f"it did not finish within {timeout_s:g} s. If NCCL is only slow to start, raise --check-timeout-s."
+        )
     lines = result.failure.text.strip().splitlines() or [""]
     text = " ".join(dict.fromkeys([lines[0], lines[-1]]))  # NCCL names the cause on its last line
     return AllReduce(f'"{printable(text[:400])}".')
@@ -101,19 +109,19 @@ def _all_reduce(group: Ranks, local: int, timeout_s: float) -> AllReduce:
         else:
             store = dist.TCPStore(*group.store, size, is_master=rank == 0)
         dist.init_process_group("nccl", store=store, rank=rank, world_size=size)
-        dist.all_reduce(numbers := torch.ones(_BYTES // 4, device="cuda"))
-        torch.cuda.synchronize()
+        dist.all_reduce(numbers := torch.full([_BYTES // 4], rank + 1.0, device="cuda"))
+        is_right = torch.equal(numbers, sums := torch.full_like(numbers, size * (size + 1) / 2))
     connected = time.monotonic()
     with alarm(timeout_s):
         for _ in range(_REPEATS):
             dist.all_reduce(numbers, dist.ReduceOp.MAX)
         torch.cuda.synchronize()
         seconds = (time.monotonic() - connected) / _REPEATS
-        is_right = torch.equal(numbers, torch.full_like(numbers, size))
+        is_right &= torch.equal(numbers, sums)
         dist.all_reduce(torch.ones(1, device="cuda"))  # so that no rank exits while another still receives from it
         torch.cuda.synchronize()
     bandwidth = _BYTES / seconds * 2 * (size - 1) / size / 1e9
-    return AllReduce(None if is_right else "its sums came out wrong.", connected - began, bandwidth)
+    return AllReduce(None if is_right else WRONG_SUMS, connected - began, bandwidth)
 
 
 def on_this_node(entries: Mapping[str, str], timeout_s: float, tell: Callable[[str], None]) -> Links:

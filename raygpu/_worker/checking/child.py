@@ -27,6 +27,7 @@ from raygpu._devices.environment import set_variables
 from raygpu._devices.mask import HIP_MASK, MASK
 from raygpu._worker.checking import probe, products
 from raygpu._worker.checking.probe import Build, Failure
+from raygpu._worker.diagnosing.cuda_errors import Meaning, meaning_of
 
 _POLL_S = 0.01
 _IMPORT_ALLOWANCE_S = 600  # torch on a cold network file system
@@ -160,6 +161,10 @@ class _Child:
             self.process.kill()
         else:
             os.kill(self._pid, signal.SIGKILL)
+        # The next child may need its GPU. One that is past its deadline is stuck in the kernel, and is not waited for.
+        deadline = min(self._deadline, time.monotonic() + _EXIT_ALLOWANCE_S)
+        while self._poll() is None and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
 
 
 @contextlib.contextmanager
@@ -193,10 +198,14 @@ def _probe(settings: CheckSettings, answer: Answer) -> None:
     failures = probe.probe([0], settings, lambda: alarm(settings.timeout_s), accept, kernel_guard)
     answer(Result(build, next(iter(failures), None), uuids[0]))
     if settings.with_products and settings.library == "torch" and not failures:
-        # Only a wrong result counts here. cuBLAS may lack memory, or be slow to load, on a GPU that works.
-        with contextlib.suppress(Exception), alarm(_PRODUCTS_S):
-            if wrong := products.short_test():
-                answer(Result(build, Failure("product", wrong), uuids[0]))
+        # Only a wrong result or a hardware error counts. cuBLAS may lack memory, or load slowly, on a GPU that works.
+        try:
+            with alarm(_PRODUCTS_S):
+                if wrong := products.short_test():
+                    answer(Result(build, Failure("product", wrong), uuids[0]))
+        except Exception as error:
+            if meaning_of(str(error)) is Meaning.HARDWARE:
+                answer(Result(build, Failure("kernel", str(error)), uuids[0]))
 
 
 def _serve(job: Job) -> None:

@@ -18,8 +18,6 @@ def examine(health: NodeHealth, timeout_s: float, progress: Progress) -> None:
     with contextlib.ExitStack() as held:
         held.callback(claims.release)
         free, reasons = claims.take([row.card for row in passed])
-        if reasons:
-            health.notes.append(f"The deep tests run on free GPUs only, and left out {listed(reasons, 16, '; ')}.")
         rows = {row.card.id: row for row in passed if any(each.id == row.card.id for each in free)}
         progress(0, len(rows), "Multiplying matrices")
         results = stress.of_cards(health.machine, [(row.entry, row.card) for row in rows.values()], timeout_s)
@@ -27,9 +25,15 @@ def examine(health: NodeHealth, timeout_s: float, progress: Progress) -> None:
             progress(done, len(rows), "Multiplying matrices")
             if isinstance(result, Finding):
                 health.add_finding(rows[card.id], result)
+            elif result is None:
+                reasons.append(f"GPU {card.id}: its memory is in use")
             else:
                 rows[card.id].speed = result
-        if len(linked := for_links(health)) > 1:
+        if reasons:
+            health.notes.append(f"The deep tests run on free GPUs only, and left out {listed(reasons, 16, '; ')}.")
+        if len(linked := for_links(health)) > 1 and not all_reduce.has_nccl():
+            health.notes.append("The links between the GPUs were not tested, as this build of torch has no NCCL.")
+        elif len(linked) > 1:
             progress(0, 1, "Testing the links")
             entries = {f"GPU {row.card.id}": row.entry for row in linked}
             health.links = all_reduce.on_this_node(

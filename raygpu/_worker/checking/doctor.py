@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -11,7 +12,7 @@ from raygpu._core.plan import CheckSettings
 from raygpu._devices import history, idle, libcuda, nvml
 from raygpu._devices.ids import Ids
 from raygpu._devices.machine import Machine
-from raygpu._devices.mask import MASK, is_clean, meaning
+from raygpu._devices.mask import HIP_MASK, MASK, is_clean, meaning
 from raygpu._devices.nvml import Card
 from raygpu._worker.checking import probe
 from raygpu._worker.checking.cuda_check import CudaCheck
@@ -137,7 +138,8 @@ def of_this_machine(
     cards = {str(card.uuid or card.id): card for card in chosen}
     unlisted = not machine.cards and not any(each.scope is Scope.REQUEST for each in findings)
     if unlisted:  # NVML never decides: Jetson and ROCm machines have none
-        cards = {str(each): Card(each) for each in ids or meaning(mask) or (0,) if isinstance(each, int)} or cards
+        numbers = ids or meaning(os.environ.get(HIP_MASK, mask)) or (0,)
+        cards = {str(each): Card(each) for each in numbers if isinstance(each, int)} or cards
     health = of_cards(machine, cards, timeout_s, progress, named=ids is not None)
     if unlisted and any(row.verdict == OK for row in health.rows):
         findings = []

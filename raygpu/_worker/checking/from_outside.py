@@ -59,7 +59,8 @@ def _read(card: Card, machine: Machine) -> Card:
 
 def _allowing_for_load(fault: Fault, card: Card) -> Fault:
     """Beside other processes, a kernel that is late may only have been waiting for its turn."""
-    if fault.is_proof and fault.finding.code == "check-timeout" and (why := why_busy(card)):
+    is_only_late = fault.is_proof and fault.finding.code == "check-timeout" and not card.recovery_action
+    if is_only_late and (why := why_busy(card)):
         found = f"a test kernel did not finish in time, and the GPU is not idle: {why}."
         return replace(fault, finding=replace(fault.finding, code="device-busy", found=found), is_proof=False)
     return fault

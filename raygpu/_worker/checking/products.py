@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 _SMALLEST, _LARGEST, _LARGEST_SHORT = 128, 8192, 2048
 _LONG_ENOUGH_S = 0.02  # a product that takes this long keeps every multiprocessor at work
-_NET = 2
+_QUEUED_S = 0.1  # so much work is queued at once, which keeps the GPU loaded while the CPU is elsewhere
+_TRIES, _NET = 4, 2
 
 
 class Outcome(NamedTuple):
@@ -32,33 +33,42 @@ def short_test() -> str | None:
 
 
 def multiply(dtype: str, seconds: float, largest: int = _LARGEST, meanwhile: Callable[[], object] = bool) -> Outcome:
-    """Double the size until a product fills the GPU, and then repeat it for so long."""
+    """Double the size until a product fills the GPU, and then repeat it for so long, with `meanwhile` under load."""
     import torch
 
     torch.set_num_threads(1)  # a fork must not use its parent's thread pool
     largest = min(largest, int((torch.cuda.mem_get_info()[0] / 32) ** 0.5))  # five matrices of float32, with room
-    size, times_s, deadline = _SMALLEST, list[float](), None
+    size = _SMALLEST
     first, second, expected = _operands(size, dtype)
-    torch.mm(first, second)  # it loads cuBLAS, which is no part of the speed
-    while True:
-        start, end, began = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True), time.monotonic()
-        start.record()
-        product = torch.mm(first, second)
-        end.record()
-        end.synchronize()
-        is_large_enough = time.monotonic() - began >= _LONG_ENOUGH_S or 2 * size > largest
-        if not torch.equal(product, expected):
-            return Outcome(f"a product of {size} x {size} matrices in {dtype} came out wrong")
-        times_s.append(start.elapsed_time(end) / 1000)
-        if deadline is None and not (is_large_enough and len(times_s) > 1):
-            if len(times_s) > 1:  # the first product of a size also loads its kernel
-                size, times_s = 2 * size, []
-                first, second, expected = _operands(size, dtype)
-            continue
-        deadline = deadline or time.monotonic() + seconds
+    # One slow product may have loaded its kernel, or have waited for a CPU.
+    while 2 * size <= largest and any(_wall_time_s(first, second) < _LONG_ENOUGH_S for _ in range(_TRIES)):
+        first, second, expected = _operands(size := 2 * size, dtype)
+    at_once = int(min(seconds, _QUEUED_S) / min(_wall_time_s(first, second) for _ in range(2))) + 1
+    times_s, deadline = list[float](), None
+    while deadline is None or time.monotonic() < deadline:
+        events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(at_once)]
+        are_wrong = []
+        for start, end in events:
+            start.record()
+            product = torch.mm(first, second)
+            end.record()
+            are_wrong.append((product != expected).any())
         meanwhile()
-        if time.monotonic() >= deadline:
-            return Outcome(None, 2 * size**3 / statistics.median(times_s[1:]) / 1e12)
+        if torch.stack(are_wrong).any().item():
+            return Outcome(f"a product of {size} x {size} matrices in {dtype} came out wrong")
+        times_s += [start.elapsed_time(end) / 1000 for start, end in events]
+        deadline = deadline or time.monotonic() + seconds
+    return Outcome(None, 2 * size**3 / statistics.median(times_s) / 1e12)
+
+
+def _wall_time_s(first: Any, second: Any) -> float:
+    import torch
+
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    torch.mm(first, second)
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
 
 
 def _signs(*shape: int) -> Any:
@@ -83,10 +93,10 @@ def _operands(size: int, dtype: str) -> tuple[Any, Any, Any]:
 
 
 def convolve() -> str | None:
-    """The results are integers. cuDNN may go by a Fourier transform, so they need only be nearly so."""
+    """The results are even integers. cuDNN may go by a Fourier transform, so they need only be nearly so."""
     import torch
 
     images, filters = _signs(4, 32, 32, 32), _signs(32, 32, 3, 3)
     result = torch.nn.functional.conv2d(images.cuda(), filters.cuda()).cpu()
-    is_right = torch.allclose(result, torch.nn.functional.conv2d(images, filters), rtol=0, atol=0.25)
+    is_right = torch.allclose(result, torch.nn.functional.conv2d(images, filters), rtol=0, atol=0.9)
     return None if is_right else "a convolution came out wrong"

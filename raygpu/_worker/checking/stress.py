@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
+import re
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from raygpu._core.plan import CheckSettings
 from raygpu._devices.conditions import Conditions, PcieLink
+from raygpu._devices.idle import UNEXPLAINED_USE
 from raygpu._devices.machine import Machine
 from raygpu._devices.nvml import Card
+from raygpu._devices.sizes import CONTEXT_ALLOWANCE
 from raygpu._worker.checking import probe, products
 from raygpu._worker.checking.child import Answer, Job, Result, alarm, in_children
 from raygpu._worker.checking.probe import Failure
@@ -19,9 +22,8 @@ from raygpu._worker.diagnosing.cuda_errors import meaning_of
 from raygpu.errors import Finding, listed
 
 _SECONDS_A_TYPE = 2.0
-_SLOW = (
-    0.75  # healthy GPUs of one model differ by up to about a tenth, and a hardware slowdown at least halves the clocks
-)
+# Healthy GPUs of one model differ by up to about a tenth, and a hardware slowdown at least halves the clocks.
+_SLOW = 0.75
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,8 @@ class Speed:
 
 def of_cards(
     machine: Machine, cards: Sequence[tuple[str, Card]], timeout_s: float
-) -> Iterator[tuple[Card, Speed | Finding]]:
-    """Test them side by side, each under the mask entry that comes with it."""
+) -> Iterator[tuple[Card, Speed | Finding | None]]:
+    """Test them side by side, each under the mask entry that comes with it. None is for a GPU that is in use."""
     allowed_s = 5 * (timeout_s + _SECONDS_A_TYPE)
     jobs = [Job(functools.partial(_stress, card, timeout_s), entry, allowed_s) for entry, card in cards]
     for position, result in in_children(jobs):
@@ -59,6 +61,8 @@ def _stress(card: Card, timeout_s: float, answer: Answer) -> None:
     answer(Result(build, Failure("hang"), is_final=False))
     try:
         with alarm(timeout_s):
+            if card.total is None and _is_in_use():
+                return answer(Result(build))
             dtypes = products.dtypes()
         for dtype in dtypes:
             with alarm(timeout_s + _SECONDS_A_TYPE):
@@ -72,10 +76,21 @@ def _stress(card: Card, timeout_s: float, answer: Answer) -> None:
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0][:300]
         text = f'{library} does not work. torch says: "{first_line}"'
-        answer(Result(build, Failure("kernel", str(error)) if meaning_of(str(error)) else Failure("library", text)))
-        return
+        if re.search("out of memory|_ALLOC_FAILED", first_line):
+            return answer(Result(build, Failure("memory")))
+        return answer(
+            Result(build, Failure("kernel", str(error)) if meaning_of(str(error)) else Failure("library", text))
+        )
     speed = Speed(teraflops, conditions.throttle_reasons, conditions.link, conditions.best_link)
-    answer(Result(build, Failure("product", wrong) if wrong else None, figures=speed))
+    return answer(Result(build, Failure("product", wrong) if wrong else None, figures=speed))
+
+
+def _is_in_use() -> bool:
+    """For a GPU of which NVML knows nothing, such as a MIG slice. This process's own context counts as used too."""
+    import torch
+
+    free, total = torch.cuda.mem_get_info()
+    return not torch.cuda.get_device_properties(0).is_integrated and total - free > UNEXPLAINED_USE + CONTEXT_ALLOWANCE
 
 
 def share_of_peers(speed: Speed, peers: Sequence[Speed]) -> float | None:

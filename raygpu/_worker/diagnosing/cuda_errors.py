@@ -79,7 +79,7 @@ _ERRORS = [
 REPORTS_AN_ERROR = re.compile(
     r"(?i:\b(cuda|hip) (driver |runtime |kernel )?(error|failure)(\s*[:('\d]| (at|in|code)\b))|CUDA failed with error"
     r"|Triton Error \[(CUDA|HIP)\]|Unexpected error from (cuda|hip)GetDeviceCount|Failed to cuda[A-Z]"
-    r"|\b(cuda|hip)Error[A-Z]|\bCUDA_ERROR_[A-Z]"
+    r"|\b(cuda|hip)Error[A-Z]|\bCUDA_ERROR_[A-Z]|^(LightGBMError: )?\[CUDA\] "
     r"|^(AcceleratorError|[Cc]udaError|CUDA(Runtime|Driver)Error|CudaAPIError):"
 )
 """Matches a line on which CUDA's runtime or driver is quoted, as opposed to one that only mentions CUDA."""

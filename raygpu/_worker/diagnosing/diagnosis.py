@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from raygpu._core.plan import CheckSettings
 from raygpu._core.starting.checks import COMPUTES_WRONGLY, crashed, hung
+from raygpu._devices.idle import why_busy
 from raygpu._devices.machine import Machine
 from raygpu._devices.mask import MASK
 from raygpu._devices.nvml import REPORT_CARD, Card, old_binding
@@ -198,11 +199,16 @@ def _broken(symptoms: Symptoms) -> Finding:
     return Finding("device-fault", f"NVML counts {errors} uncorrected ECC errors." if errors else "", REPORT_CARD)
 
 
+def _needs_recovery(card: Card) -> Finding:
+    return Finding("device-fault", f'NVML shows the recovery action "{card.recovery_action}".', REPORT_CARD)
+
+
 def _busy(symptoms: Symptoms) -> Finding:
     card = symptoms.card
-    if card.recovery_action:
-        return Finding("device-fault", f'NVML shows the recovery action "{card.recovery_action}".', REPORT_CARD)
-    if card.compute_mode == "default" and card.uuid and not (card.holders or card.mig):
+    is_held = bool(card.holders or why_busy(card))
+    if card.recovery_action and (card.compute_mode == "default" or not is_held):
+        return _needs_recovery(card)
+    if card.compute_mode == "default" and card.uuid and not (is_held or card.mig):
         found = "it takes no process, though it has none and is in the default compute mode. It probably needs a reset."
         return Finding("device-fault", found, REPORT_CARD)
     if card.compute_mode == "prohibited":
@@ -229,6 +235,8 @@ def _no_device(symptoms: Symptoms) -> Finding:
     machine = symptoms.machine
     if symptoms.card.lost or (any(card.lost for card in machine.cards) and symptoms.card.uuid is None):
         return lost_card()
+    if symptoms.card.recovery_action:
+        return _needs_recovery(symptoms.card)
     if not symptoms.build.hip and (reason := why_no_gpu(machine)):
         return reason
     if symptoms.build.hip:
@@ -266,6 +274,8 @@ def _broken_library(symptoms: Symptoms) -> Finding:
 def _other(symptoms: Symptoms) -> Finding:
     if symptoms.card.lost:
         return lost_card()
+    if symptoms.card.recovery_action:
+        return _needs_recovery(symptoms.card)
     fix = "run `raygpu doctor` on that node. After a suspend or a crash, reloading the nvidia_uvm module often helps."
     return Finding("cuda-error", "", fix)
 

@@ -33,9 +33,13 @@ def frames(thread: int | None) -> list[tuple[FrameType, int]]:
 
 def is_compiling() -> bool:
     """In any thread, as autograd compiles a backward pass in one of its own."""
-    stacks = (traceback.walk_stack(top) for top in sys._current_frames().values())
-    names = (f"{frame.f_globals.get('__name__')}:{frame.f_code.co_name}" for each in stacks for frame, _ in each)
-    return any(map(_COMPILER.match, names))
+    return any(map(_compiles, sys._current_frames().values()))
+
+
+def _compiles(top: FrameType) -> bool:
+    """A wait for an extension's build lock does not count, as a builder that was killed leaves its lock behind."""
+    names = [f"{frame.f_globals.get('__name__')}:{frame.f_code.co_name}" for frame, _ in traceback.walk_stack(top)]
+    return "torch.utils.file_baton:wait" not in names and any(map(_COMPILER.match, names))
 
 
 def text(thread: int | None) -> tuple[str, ...]:
