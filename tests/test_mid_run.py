@@ -445,17 +445,17 @@ def test_a_gpu_fault_in_a_trainer_fails_only_the_trial_that_runs_it(sim, cluster
 
 def test_a_learners_fault_in_a_trial_restarts_the_trial(sim, cluster):
     def after_iteration(algorithm, result, **_):
-        if first_time(f"{here}/once"):
+        if result["training_iteration"] == 2 and first_time(f"{here}/once"):
             algorithm.learner_group.foreach_learner(lambda _: spoil(kernel="ecc"))
 
     here = os.getcwd()
     config = ppo().learners(num_learners=1).callbacks(on_train_result=after_iteration)
     checkpoints = tune.CheckpointConfig(checkpoint_frequency=1)
-    run = tune.RunConfig(storage_path=here, stop={"training_iteration": 2}, checkpoint_config=checkpoints, verbose=0)
+    run = tune.RunConfig(storage_path=here, stop={"training_iteration": 3}, checkpoint_config=checkpoints, verbose=0)
     tuner = raygpu.gpu_tuner(config.algo_class, param_space=config, run_config=run)
     with warned():
         (result,) = tuner.fit()
-    assert (result.error, result.metrics["iterations_since_restore"]) == (None, 1)
+    assert (result.error, result.metrics["iterations_since_restore"]) == (None, 2)  # the second save was withheld
     assert history(tuner.gpu_report) == ["failed device-fault", "finished"]
 
 

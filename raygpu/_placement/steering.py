@@ -64,21 +64,22 @@ def make_group(request: Request, avoided: Collection[str], nodes: Sequence[Node]
 
 def steer(orders: Sequence[Order], nodes: Sequence[Node], rests: Held, prefix: str = "") -> Steered:
     """There is one order, or several that each name their card. `rests` come from the last call, and are used up."""
-    if orders[0].taken_last:
-        result = steer([orders[0].without_last()], nodes, rests, prefix)
-        if any(result.groups.values()):
-            return result
-        return steer([replace(orders[0], taken_last=frozenset())], nodes, result.rests, f"{prefix}last-")
+    if has_fallback := bool(orders[0].taken_last):
+        orders = [orders[0].without_last(), orders[0]]
+    room: dict[CardKey, float] = {}
     result, whole = Steered(), {*rests, *(each.request.card for each in orders if each.request.holds_whole_gpu)}
     share = min(min(bundle["GPU"], 1) for each in orders for bundle in each.request.bundles if bundle.get("GPU"))
     with Holds(prefix, rests) as holds:
         for node_ids in _nodes_to_hold(orders, nodes, holds):
             holds.take_free(node_ids, share)
         for order in orders:
-            room = {card: part for card, part in holds.room.items() if order.allows(card)}
-            holds.release(room)
+            released = {card: part for card, part in holds.room.items() if order.allows(card)}
+            holds.release(released)
+            room = room | released if has_fallback else released
             holding.await_free(room)
             groups = result.groups[order.request] = list(_groups(order, room, nodes))
+            if groups and has_fallback:
+                break
             if card := order.request.card:  # the next order must not land on what is left of this card
                 left = round(room.get(card, 0) - len(groups) * order.request.gpus, 4)
                 holds.take({card[0]: int(left > 0 and (card in whole or order is not orders[-1]))}, left)

@@ -239,7 +239,7 @@ class Controller(PlanningController):
     def _settle(self, trial: Trial) -> None:
         held = self._held[trial]
         if not self._planned[trial].is_function:  # Ray itself restores a class from its checkpoint
-            held.launch.work.can_resume = trial.has_checkpoint()
+            held.launch.work.can_resume = held.launch.work.has_saved = trial.has_checkpoint()  # a save may be withheld
         if (next_step := self._session.next_step(held.launch, has_failed=held.has_failed)) is None:
             return
         del self._held[trial]
