@@ -174,7 +174,8 @@ def test_use_without_a_reservation_is_seen(cuda):
 def test_light_work_is_progress_and_waiting_is_not(cuda, works):
     def work():
         with Call(monitor):
-            while works:
+            while works:  # on a crowded CPU the monitor sees this thread only where it blocks, so it does at two places
+                time.sleep(0.01)
                 take(64)
                 time.sleep(0.01)
             threading.Event().wait()
